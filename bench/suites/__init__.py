@@ -1,0 +1,1 @@
+"""Each module here has `run(bench)`. `make bench ONLY=name` runs one."""
