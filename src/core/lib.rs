@@ -1,1 +1,18 @@
+//! The algorithms and the stored format of pg_sketch. Nothing here knows of PostgreSQL.
 
+mod bits;
+pub mod bloom;
+pub mod class;
+pub mod cpu;
+pub mod envelope;
+mod error;
+pub mod hash;
+pub mod header;
+pub mod hll;
+mod memory;
+mod set;
+mod sketch;
+
+pub use error::{Error, Fault, Result};
+pub use memory::{Append, Heap, Memory, Vec};
+pub use sketch::Sketch;

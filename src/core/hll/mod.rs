@@ -1,0 +1,198 @@
+//! HyperLogLog: a count of distinct values in a few kilobytes.
+
+mod body;
+mod dense;
+mod estimate;
+mod list;
+pub mod stored;
+mod token;
+
+pub use estimate::{Bounds, Histogram, Summary, nominal_error};
+
+use crate::envelope::{Stored, seal};
+use crate::hash::{Hashed, Identity};
+use crate::header::Layout;
+use crate::set::{Pending, Set};
+use crate::{Error, Fault, Memory, Result, Sketch, Vec};
+use body::{Body, Rule};
+use dense::Dense;
+use std::ops::RangeInclusive;
+use token::Token;
+
+pub const PRECISIONS: RangeInclusive<u8> = 4..=18;
+pub const DEFAULT_PRECISION: u8 = 14;
+/// The precision of an empty sketch that was never given one.
+pub const UNSET: u8 = 0;
+
+pub fn check_precision(log2m: i32) -> Result<u8> {
+    u8::try_from(log2m).ok().filter(|precision| PRECISIONS.contains(precision)).ok_or_else(|| {
+        let (lowest, highest) = PRECISIONS.into_inner();
+        Error::new(Fault::BadParameter, format!("hll precision must be from {lowest} to {highest}, not {log2m}"))
+            .hint("It is the base-2 logarithm of the number of registers. The default, 14, gives 0.81% standard error.")
+    })
+}
+
+#[inline(always)]
+pub const fn max_rank(precision: u8) -> u8 {
+    64 - precision + 1
+}
+
+/// A longer list would be about as large as the registers.
+#[inline(always)]
+pub const fn most_tokens(precision: u8) -> usize {
+    (1 << precision) / 8
+}
+
+pub struct Hll<M: Memory> {
+    identity: Identity,
+    precision: u8,
+    pending: Pending<Token, 16>,
+    body: Body<M>,
+}
+
+impl<M: Memory> Hll<M> {
+    pub fn new(precision: u8, memory: M) -> Self {
+        Self { identity: Identity::NONE, precision, pending: Pending::new(), body: Body::List(Set::new(memory)) }
+    }
+
+    /// A dense sketch with the given registers, none of which is above `max_rank`.
+    pub fn from_registers(registers: Vec<u8, M>, identity: Identity) -> Self {
+        let empty = Self::new(registers.len().trailing_zeros() as u8, *registers.allocator());
+        Self { identity, body: Body::Dense(registers), ..empty }
+    }
+
+    #[inline(always)]
+    pub fn precision(&self) -> u8 {
+        self.precision
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, value: Hashed) -> Result<()> {
+        if self.identity != value.identity {
+            self.admit_first(value.identity)?;
+        }
+        if self.pending.push(token::of_hash(value.hash)) {
+            self.flush();
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn admit_first(&mut self, identity: Identity) -> Result<()> {
+        if self.precision == UNSET {
+            self.precision = DEFAULT_PRECISION;
+        }
+        self.identity.admit(identity)
+    }
+
+    #[inline(always)]
+    fn rule(&self) -> Rule {
+        Rule::new(self.precision, self.identity.algorithm)
+    }
+
+    #[inline(never)]
+    fn flush(&mut self) {
+        let rule = self.rule();
+        self.body.add(self.pending.take(), rule);
+    }
+
+    pub fn summary(&mut self) -> Summary {
+        self.flush();
+        match &self.body {
+            Body::List(set) => Summary::List { tokens: set.len() },
+            Body::Dense(registers) => {
+                Summary::Dense { precision: self.precision, histogram: dense::histogram(registers) }
+            }
+        }
+    }
+
+    /// Changes the precision. The result is what the same values would have given at that precision.
+    pub fn fold(&mut self, precision: u8) -> Result<()> {
+        self.flush();
+        if let Body::Dense(registers) = &mut self.body {
+            if precision > self.precision {
+                let message =
+                    format!("cannot raise the precision of a dense hll from {} to {precision}", self.precision);
+                return Err(Error::new(Fault::Mismatch, message)
+                    .hint(format!("Rebuild it from its values, or keep it at hll({}).", self.precision)));
+            }
+            *registers = body::fold(registers, precision);
+        }
+        self.precision = precision;
+        self.body.settle(self.rule());
+        Ok(())
+    }
+
+    /// Prepares to take in another sketch's contents. Returns whether it has any.
+    #[inline]
+    fn admit(&mut self, precision: u8, identity: Identity) -> Result<bool> {
+        if identity == Identity::NONE {
+            // Of two empty sketches the finer wins, so that the order of a merge does not matter.
+            if self.identity == Identity::NONE {
+                self.precision = self.precision.max(precision);
+            }
+            return Ok(false);
+        }
+        if self.identity == Identity::NONE {
+            self.precision = precision;
+        }
+        self.identity.admit(identity)?;
+        if self.precision != precision {
+            return Err(precisions_differ(self.precision, precision));
+        }
+        Ok(true)
+    }
+}
+
+impl<M: Memory> Sketch<M> for Hll<M> {
+    fn unset(memory: M) -> Self {
+        Self::new(UNSET, memory)
+    }
+
+    fn merge(&mut self, other: &mut Self) -> Result<()> {
+        if self.admit(other.precision, other.identity)? {
+            other.flush();
+            self.body.merge(&other.body, self.rule());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn merge_stored(&mut self, stored: &Stored) -> Result<()> {
+        let header = &stored.head.header;
+        if !self.admit(stored::precision(header)?, header.identity)? {
+            return Ok(());
+        }
+        let (payload, rule) = (stored.payload(self.body.memory()), self.rule());
+        match header.layout {
+            Layout::HllList { tokens, .. } => self.body.add_stored(&payload, tokens as usize, rule),
+            Layout::HllDense { precision, base } => {
+                Dense::open(&payload, precision, base)?.merge_into(self.body.registers(rule))
+            }
+            other => Err(other.is_not("hll")),
+        }
+    }
+
+    fn encode(&mut self, out: &mut Vec<u8, M>) -> Result<()> {
+        self.flush();
+        let (precision, scratch) = (self.precision, *out.allocator());
+        let (layout, payload) = match &self.body {
+            Body::List(set) => {
+                (Layout::HllList { precision, tokens: set.len() as u32 }, list::encode(&set.sorted(scratch), scratch))
+            }
+            Body::Dense(registers) => {
+                let (base, payload) = dense::encode(registers, scratch);
+                (Layout::HllDense { precision, base }, payload)
+            }
+        };
+        seal(layout, self.identity, &payload, out)
+    }
+}
+
+#[cold]
+fn precisions_differ(first: u8, second: u8) -> Error {
+    let (which, lower) = if first > second { ("first", second) } else { ("second", first) };
+    let error = 100.0 * nominal_error(lower);
+    Error::new(Fault::Mismatch, format!("cannot merge hll sketches of precision {first} and {second}"))
+        .hint(format!("Lower the {which} with hll_fold(sketch, {lower}); its standard error becomes {error:.1}%."))
+}

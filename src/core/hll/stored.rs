@@ -1,0 +1,44 @@
+//! A stored hll, checked but not decoded.
+
+use super::dense::Dense;
+use super::{PRECISIONS, Summary, UNSET, most_tokens};
+use crate::envelope::Stored;
+use crate::hash::Identity;
+use crate::header::{Header, Layout};
+use crate::{Error, Memory, Result};
+
+/// The precision of a stored hll whose header makes sense.
+#[inline]
+pub fn precision(header: &Header) -> Result<u8> {
+    let is_empty = header.identity == Identity::NONE;
+    match header.layout {
+        Layout::HllList { precision: UNSET, tokens: 0 } if is_empty => Ok(UNSET),
+        Layout::HllList { precision, tokens }
+            if PRECISIONS.contains(&precision)
+                && tokens as usize <= most_tokens(precision)
+                && is_empty == (tokens == 0) =>
+        {
+            Ok(precision)
+        }
+        Layout::HllDense { precision, .. } if PRECISIONS.contains(&precision) && !is_empty => Ok(precision),
+        Layout::HllList { .. } | Layout::HllDense { .. } => {
+            Err(Error::malformed("the hll parameters are out of range"))
+        }
+        other => Err(other.is_not("hll")),
+    }
+}
+
+impl Summary {
+    /// With no register decoded.
+    pub fn of<M: Memory>(stored: &Stored, memory: M) -> Result<Self> {
+        let precision = precision(&stored.head.header)?;
+        match stored.head.header.layout {
+            Layout::HllDense { base, .. } => Ok(Self::Dense {
+                precision,
+                histogram: Dense::open(&stored.payload(memory), precision, base)?.histogram()?,
+            }),
+            Layout::HllList { tokens, .. } => Ok(Self::List { tokens: tokens as usize }),
+            other => Err(other.is_not("hll")),
+        }
+    }
+}
