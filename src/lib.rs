@@ -1,1 +1,7 @@
+//! pg_sketch: the part that runs inside PostgreSQL. The SQL that calls it is in `sql/`.
+
+#[macro_use]
+mod pg;
+mod types;
+
 pgrx::pg_module_magic!();

@@ -1,0 +1,26 @@
+//! Raising errors, each with its SQLSTATE.
+
+use pgrx::pg_sys::panic::ErrorReport;
+use pgrx::{PgLogLevel, PgSqlErrorCode};
+use sketch_core::{Error, Fault};
+
+#[cold]
+pub fn raise(error: Error) -> ! {
+    let code = match error.fault {
+        Fault::Checksum { .. } => PgSqlErrorCode::ERRCODE_DATA_CORRUPTED,
+        Fault::Malformed => PgSqlErrorCode::ERRCODE_INVALID_BINARY_REPRESENTATION,
+        Fault::BadText => PgSqlErrorCode::ERRCODE_INVALID_TEXT_REPRESENTATION,
+        Fault::NewerVersion => PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED,
+        Fault::BadParameter => PgSqlErrorCode::ERRCODE_INVALID_PARAMETER_VALUE,
+        Fault::Mismatch => PgSqlErrorCode::ERRCODE_DATA_EXCEPTION,
+        Fault::Limit => PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+    };
+    raise_with(code, &error.message, &error.hint)
+}
+
+#[cold]
+pub fn raise_with(code: PgSqlErrorCode, message: impl Into<String>, hint: impl Into<String>) -> ! {
+    let (report, hint) = (ErrorReport::new(code, message.into(), "pg_sketch"), hint.into());
+    if hint.is_empty() { report } else { report.set_hint(hint) }.report(PgLogLevel::ERROR);
+    unreachable!("an ERROR does not return")
+}

@@ -1,0 +1,65 @@
+//! PostgreSQL's memory contexts as a Rust allocator. What lives in one needs no `Drop`: it goes with the context.
+
+use allocator_api2::alloc::{AllocError, Allocator, Layout};
+use pgrx::pg_sys;
+use std::ptr::NonNull;
+
+/// A memory context that outlives every use of what is allocated in it.
+#[derive(Clone, Copy)]
+pub struct Context(pub pg_sys::MemoryContext);
+
+impl Context {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: a backend has one thread, and always has a current context.
+        Self(unsafe { pg_sys::CurrentMemoryContext })
+    }
+
+    /// Moves `value` into this context, for as long as the context lasts.
+    pub fn keep<T>(self, value: T) -> &'static mut T {
+        allocator_api2::boxed::Box::leak(allocator_api2::boxed::Box::new_in(value, self))
+    }
+
+    /// A new context that ends with this one.
+    pub fn child(self) -> Self {
+        let (smallest, largest) = (pg_sys::ALLOCSET_SMALL_INITSIZE as usize, pg_sys::ALLOCSET_DEFAULT_MAXSIZE as usize);
+        // SAFETY: the parent is live, and the name is static.
+        Self(unsafe { pg_sys::AllocSetContextCreateInternal(self.0, c"pg_sketch".as_ptr(), 0, smallest, largest) })
+    }
+
+    /// Frees all that is in this context. None of it may be used again.
+    pub fn reset(self) {
+        // SAFETY: the context is live.
+        unsafe { pg_sys::MemoryContextReset(self.0) }
+    }
+
+    /// Runs `work` with this as the current context.
+    pub fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        // SAFETY: the context is live, and pgrx restores the previous one even if `work` unwinds.
+        unsafe { pgrx::PgMemoryContexts::For(self.0).switch_to(|_| work()) }
+    }
+}
+
+// SAFETY: a chunk stays valid until it is freed or its context ends, and any copy of `Context` can free it.
+unsafe impl Allocator for Context {
+    #[inline(never)]
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        assert!(layout.align() <= pg_sys::MAXIMUM_ALIGNOF as usize);
+        // SAFETY: the context is live. Running out of memory raises an error.
+        let chunk = unsafe { pg_sys::MemoryContextAllocHuge(self.0, layout.size()) };
+        Ok(NonNull::slice_from_raw_parts(NonNull::new(chunk.cast()).ok_or(AllocError)?, layout.size()))
+    }
+
+    #[inline(never)]
+    unsafe fn deallocate(&self, chunk: NonNull<u8>, _: Layout) {
+        // SAFETY: the chunk came from `allocate`.
+        unsafe { pg_sys::pfree(chunk.as_ptr().cast()) }
+    }
+}
+
+impl sketch_core::Memory for Context {
+    #[inline]
+    fn allow_cancel() {
+        pgrx::check_for_interrupts!();
+    }
+}

@@ -1,0 +1,9 @@
+//! The edge where Rust meets PostgreSQL's calls, memory, errors and values.
+
+#[macro_use]
+pub mod call;
+pub mod error;
+pub mod memory;
+pub mod toast;
+pub mod value;
+pub mod varlena;

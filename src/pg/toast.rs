@@ -1,0 +1,49 @@
+//! Reading parts of a value that is stored out of line.
+
+use pgrx::pg_sys::{self, Datum};
+use pgrx::varlena::{varatt_is_1b_e, vardata_1b_e, varlena_to_byte_slice, vartag_external};
+use std::ops::Range;
+
+/// A value in a TOAST table. It is valid for the call that it was passed to.
+#[derive(Clone, Copy)]
+pub struct Toasted {
+    datum: Datum,
+    /// The table and the value's id, which never stands for other bytes.
+    pub id: u64,
+    pub len: usize,
+    /// A part of a compressed value costs as much as the whole.
+    pub is_compressed: bool,
+}
+
+impl Toasted {
+    /// # Safety
+    /// `datum` is a varlena.
+    #[inline(always)]
+    pub unsafe fn of(datum: Datum) -> Option<Self> {
+        let value = datum.cast_mut_ptr::<pg_sys::varlena>();
+        // SAFETY: the header and tag say that an unaligned TOAST pointer follows.
+        let pointer = unsafe {
+            if !varatt_is_1b_e(value) || u32::from(vartag_external(value)) != pg_sys::vartag_external::VARTAG_ONDISK {
+                return None;
+            }
+            vardata_1b_e(value).cast::<pg_sys::varatt_external>().read_unaligned()
+        };
+        let len = (pointer.va_rawsize as usize).saturating_sub(pg_sys::VARHDRSZ);
+        Some(Self {
+            datum,
+            id: u64::from(pointer.va_toastrelid.to_u32()) << 32 | u64::from(pointer.va_valueid.to_u32()),
+            len,
+            is_compressed: ((pointer.va_extinfo & pg_sys::VARLENA_EXTSIZE_MASK) as usize) < len,
+        })
+    }
+
+    /// Fetches into the current context, which the bytes must not outlive.
+    pub fn fetch<'a>(&self, range: Range<usize>) -> &'a [u8] {
+        // SAFETY: the datum is a TOAST pointer. PostgreSQL trims a range that runs past the end.
+        unsafe {
+            let part =
+                pg_sys::pg_detoast_datum_slice(self.datum.cast_mut_ptr(), range.start as i32, range.len() as i32);
+            varlena_to_byte_slice(part)
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Hashing any SQL value, so that two hash alike exactly when `=` says they are equal.
+//! The canonical encodings are specified in docs/format.md.
+
+mod container;
+mod jsonb;
+mod numeric;
+mod resolve;
+mod scalar;
+
+use super::memory::Context;
+use super::varlena;
+use container::{Array, Range, Row};
+use pgrx::pg_sys::{self, Datum};
+use scalar::Scalar;
+use sketch_core::class::{Class, Symbol};
+use sketch_core::hash::{Hashed, Identity, Key, xxh3};
+use sketch_core::{Append, Error, Fault, Result, Vec};
+
+type Buffer = Vec<u8, Context>;
+
+/// Arrays, rows and JSON may nest this deep.
+const DEEPEST: usize = 500;
+
+/// How the values of one type are encoded.
+struct Encoder {
+    symbol: Symbol,
+    form: Form,
+}
+
+#[repr(u8)]
+enum Form {
+    /// Passed by value, with this many bits above it in the datum.
+    Word {
+        unused_bits: u8,
+    },
+    /// A varlena whose bytes are its encoding: bytea, or text that is already UTF-8.
+    Bytes,
+    Uuid,
+    Scalar(Scalar),
+    Array(&'static mut Array),
+    Range(&'static mut Range),
+    Row(&'static mut Row),
+    /// The result of `sketch_keyed`.
+    Hashed,
+}
+
+pub struct ValueHasher {
+    encoder: Encoder,
+    class: Class,
+    buffer: Buffer,
+}
+
+impl ValueHasher {
+    /// Refuses a type or collation whose equality cannot be honoured.
+    pub fn new(type_oid: pg_sys::Oid, collation: pg_sys::Oid, memory: Context) -> Result<Self> {
+        let encoder = resolve::encoder(type_oid, collation, memory, 0)?;
+        Ok(Self { class: encoder.class(), encoder, buffer: Vec::new_in(memory) })
+    }
+
+    /// Renaming a label changes such a value's hash.
+    pub fn holds_enum(&self) -> bool {
+        self.encoder.spelling().contains(&Symbol::Enum)
+    }
+
+    /// # Safety
+    /// `datum` is a value of this hasher's type, and not NULL.
+    #[inline(always)]
+    pub unsafe fn hash(&mut self, datum: Datum) -> Result<Hashed> {
+        // SAFETY: by this function's contract, and each form matches its type.
+        unsafe {
+            let hash = match self.encoder.form {
+                Form::Word { unused_bits } => xxh3(&word(datum, unused_bits)),
+                Form::Bytes => xxh3(varlena::bytes(datum)),
+                Form::Uuid => xxh3(uuid(datum)),
+                Form::Hashed => return Ok(datum.cast_mut_ptr::<Hashed>().read_unaligned()),
+                _ => xxh3(self.canonical(datum)?),
+            };
+            Ok(Hashed { hash, identity: Identity::plain(self.class) })
+        }
+    }
+
+    /// # Safety
+    /// As for `hash`.
+    pub unsafe fn hash_under(&mut self, key: &Key, datum: Datum) -> Result<Hashed> {
+        // SAFETY: by this function's contract.
+        unsafe { self.canonical(datum)? };
+        Ok(key.hash(&self.buffer, self.class))
+    }
+
+    #[inline(never)]
+    unsafe fn canonical(&mut self, datum: Datum) -> Result<&[u8]> {
+        self.buffer.clear();
+        // SAFETY: as for `hash`.
+        unsafe { self.encoder.encode(datum, &mut self.buffer, 0)? };
+        // An anonymous row shows its fields only in its values.
+        if let Form::Row(row) = &mut self.encoder.form
+            && std::mem::take(&mut row.has_changed)
+        {
+            self.class = self.encoder.class();
+        }
+        Ok(&self.buffer)
+    }
+}
+
+impl Encoder {
+    fn class(&self) -> Class {
+        Class::spelled(&self.spelling())
+    }
+
+    fn spelling(&self) -> std::vec::Vec<Symbol> {
+        let mut symbols = vec![self.symbol];
+        match &self.form {
+            Form::Array(array) => symbols.extend(array.element.spelling()),
+            Form::Range(range) => symbols.extend(range.bound.spelling()),
+            Form::Row(row) if self.symbol == Symbol::Row => {
+                symbols.extend(row.fields.iter().flatten().flat_map(Self::spelling).chain([Symbol::End]));
+            }
+            _ => {}
+        }
+        symbols
+    }
+
+    /// Appends the canonical encoding of `datum`, a value of this encoder's type.
+    unsafe fn encode(&mut self, datum: Datum, out: &mut Buffer, depth: usize) -> Result<()> {
+        // SAFETY: each form matches the type that it was resolved from.
+        unsafe {
+            match &mut self.form {
+                Form::Word { unused_bits } => out.append_slice(&word(datum, *unused_bits)),
+                Form::Bytes => out.append_slice(varlena::bytes(datum)),
+                Form::Uuid => out.append_slice(uuid(datum)),
+                Form::Scalar(scalar) => scalar.encode(datum, out, depth)?,
+                Form::Array(array) => array.encode(datum, out, deeper(depth)?)?,
+                Form::Range(range) => range.encode(datum, out, deeper(depth)?)?,
+                Form::Row(row) => row.encode(datum, out, deeper(depth)?)?,
+                Form::Hashed => return Err(resolve::already_hashed()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Appends a value that is part of another.
+    unsafe fn encode_member(&mut self, datum: Option<Datum>, out: &mut Buffer, depth: usize) -> Result<()> {
+        let Some(datum) = datum else {
+            out.push(NULL_MEMBER);
+            return Ok(());
+        };
+        let symbol = if self.symbol == Symbol::Record { Symbol::Row } else { self.symbol };
+        // SAFETY: as for `encode`.
+        framed(symbol, out, |out| unsafe { self.encode(datum, out, depth) })
+    }
+}
+
+/// Text in the server's encoding, as UTF-8.
+pub fn utf8(server_text: &[u8]) -> Buffer {
+    let mut converted = Vec::new_in(Context::current());
+    scalar::text(server_text, &mut converted);
+    converted
+}
+
+const NULL_MEMBER: u8 = 0;
+const FRAME_BYTES: usize = 5;
+
+/// Appends a symbol, the length of what `write` appends, and that, so that neighbours cannot run together.
+#[inline]
+fn framed(symbol: Symbol, out: &mut Buffer, write: impl FnOnce(&mut Buffer) -> Result<()>) -> Result<()> {
+    out.append_slice(&[symbol as u8; FRAME_BYTES]);
+    let start = out.len();
+    write(out)?;
+    let len = (out.len() - start) as u32;
+    out[start - 4..start].copy_from_slice(&len.to_le_bytes());
+    Ok(())
+}
+
+fn deeper(depth: usize) -> Result<usize> {
+    if depth >= DEEPEST {
+        return Err(Error::new(Fault::Limit, format!("value is nested more than {DEEPEST} levels deep"))
+            .hint("Add a key or a digest of the value instead."));
+    }
+    if depth % 16 == 15 {
+        // SAFETY: it only raises an error, if max_stack_depth is set very low.
+        unsafe { pg_sys::check_stack_depth() };
+    }
+    Ok(depth + 1)
+}
+
+#[inline(always)]
+fn word(datum: Datum, unused_bits: u8) -> [u8; 8] {
+    ((datum.value() as i64) << (unused_bits & 63) >> (unused_bits & 63)).to_le_bytes()
+}
+
+#[inline(always)]
+unsafe fn uuid<'a>(datum: Datum) -> &'a [u8; 16] {
+    // SAFETY: the caller passes a uuid.
+    unsafe { &*datum.cast_mut_ptr() }
+}

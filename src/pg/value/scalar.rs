@@ -1,0 +1,108 @@
+//! Canonical encodings of the types whose stored bytes differ where their values are equal.
+
+use super::{Buffer, jsonb, numeric};
+use crate::pg::varlena::bytes;
+use pgrx::pg_sys::{self, Datum};
+use sketch_core::{Append, Result};
+use std::ffi::{CStr, c_char};
+
+#[derive(Clone, Copy)]
+pub enum Scalar {
+    Numeric,
+    Float4,
+    Float8,
+    Text,
+    PaddedText,
+    CString,
+    Citext,
+    Enum,
+    Timetz,
+    Interval,
+    Inet,
+    Bits,
+    Octets(usize),
+    Jsonb,
+}
+
+unsafe extern "C-unwind" {
+    fn str_tolower(text: *const c_char, len: usize, collation: pg_sys::Oid) -> *mut c_char;
+}
+
+impl Scalar {
+    /// # Safety
+    /// `datum` is a value of this type.
+    pub unsafe fn encode(self, datum: Datum, out: &mut Buffer, depth: usize) -> Result<()> {
+        // SAFETY: each arm reads the datum as PostgreSQL lays its type out.
+        unsafe {
+            match self {
+                Self::Numeric => numeric::encode(bytes(datum), out),
+                Self::Float4 => float(f32::from_bits(datum.value() as u32).into(), out),
+                Self::Float8 => float(f64::from_bits(datum.value() as u64), out),
+                Self::Text => text(bytes(datum), out),
+                Self::PaddedText => {
+                    let padded = bytes(datum);
+                    text(&padded[..padded.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)], out);
+                }
+                Self::CString => text(CStr::from_ptr(datum.cast_mut_ptr()).to_bytes(), out),
+                Self::Citext => {
+                    // citext's own equality folds case under the default collation, whatever the column's is.
+                    let mixed = bytes(datum);
+                    let lower = pg_sys::ffi::pg_guard_ffi_boundary(|| {
+                        str_tolower(mixed.as_ptr().cast(), mixed.len(), pg_sys::DEFAULT_COLLATION_OID)
+                    });
+                    text(CStr::from_ptr(lower).to_bytes(), out);
+                }
+                Self::Enum => {
+                    let label = pgrx::direct_function_call_as_datum(pg_sys::enum_out, &[Some(datum)]);
+                    Self::CString.encode(label.expect("a label is never NULL"), out, depth)?;
+                }
+                Self::Timetz => {
+                    // The value is 12 bytes long, without the padding of its C struct.
+                    let time = datum.cast_mut_ptr::<i64>();
+                    out.append_slice(&time.read_unaligned().to_le_bytes());
+                    out.append_slice(&time.add(1).cast::<i32>().read_unaligned().to_le_bytes());
+                }
+                Self::Interval => {
+                    let interval = datum.cast_mut_ptr::<pg_sys::Interval>().read_unaligned();
+                    let days = i128::from(interval.month) * 30 + i128::from(interval.day);
+                    out.append_slice(&(days * 86_400_000_000 + i128::from(interval.time)).to_le_bytes());
+                }
+                // After the family, which the address's length implies, come the mask's length and the address.
+                Self::Inet => out.append_slice(&bytes(datum)[1..]),
+                Self::Bits => {
+                    let (len, bits) = bytes(datum).split_first_chunk().expect("a bit string starts with its length");
+                    out.append_slice(&i32::from_ne_bytes(*len).to_le_bytes());
+                    out.append_slice(bits);
+                }
+                Self::Octets(len) => out.append_slice(std::slice::from_raw_parts(datum.cast_mut_ptr(), len)),
+                Self::Jsonb => jsonb::encode(datum, out, depth)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+fn float(value: f64, out: &mut Buffer) {
+    const NAN: u64 = 0x7FF8_0000_0000_0000;
+    // Adding zero turns -0 into 0.
+    out.append_slice(&if value.is_nan() { NAN } else { (value + 0.0).to_bits() }.to_le_bytes());
+}
+
+/// SQL_ASCII names no encoding, so its bytes are taken as they are.
+pub fn server_text_is_utf8() -> bool {
+    // SAFETY: it reads a global.
+    matches!(unsafe { pg_sys::GetDatabaseEncoding() } as u32, pg_sys::pg_enc::PG_UTF8 | pg_sys::pg_enc::PG_SQL_ASCII)
+}
+
+/// Appends text in the server's encoding as UTF-8.
+pub fn text(server_text: &[u8], out: &mut Buffer) {
+    if server_text.is_ascii() || server_text_is_utf8() {
+        return out.append_slice(server_text);
+    }
+    // SAFETY: the encodings differ and the text is not empty, so the result is a new C string.
+    let utf8 = unsafe {
+        let len = server_text.len() as i32;
+        CStr::from_ptr(pg_sys::pg_server_to_any(server_text.as_ptr().cast(), len, pg_sys::pg_enc::PG_UTF8 as i32))
+    };
+    out.append_slice(utf8.to_bytes());
+}

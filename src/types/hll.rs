@@ -1,0 +1,128 @@
+//! The SQL functions of `hll`.
+
+use super::generic::{SqlSketch, aggregated, decoded, encoded, with_stored};
+use crate::pg::call::{Call, Returned, float8};
+use crate::pg::memory::Context;
+use crate::pg::varlena;
+use pgrx::IntoDatum;
+use pgrx::pg_sys::Datum;
+use sketch_core::hll::{self, Summary, UNSET, check_precision};
+use sketch_core::{Error, Fault, Result, Sketch};
+
+pub type Hll = hll::Hll<Context>;
+
+#[inline(always)]
+fn log2m(call: Call, index: usize) -> Result<Option<i32>> {
+    Ok(call.parameter(index, "log2m")?.map(|datum| datum.value() as i32))
+}
+
+impl SqlSketch for Hll {
+    fn with_parameters(call: Call, first: usize, memory: Context) -> Result<Self> {
+        Ok(Self::new(log2m(call, first)?.map_or(Ok(UNSET), check_precision)?, memory))
+    }
+
+    #[inline(always)]
+    fn has_parameters(&self, call: Call, first: usize) -> Result<bool> {
+        Ok(log2m(call, first)? == Some(self.precision().into()))
+    }
+
+    #[inline(always)]
+    fn add_argument(&mut self, call: Call) -> Result<bool> {
+        call.hashed(1)?.map_or(Ok(false), |value| self.add(value).map(|()| true))
+    }
+
+    fn accept(bytes: &[u8], typmod: i32) -> Returned {
+        let mut sketch = Self::validate(bytes, Context::current())?;
+        if typmod < 0 || typmod == i32::from(sketch.precision()) {
+            return varlena::copy_of(bytes).map(Some);
+        }
+        sketch.fold(check_precision(typmod)?)?;
+        encoded(&mut sketch)
+    }
+}
+
+sketch_functions! { Hll:
+    hll_in = input,
+    hll_recv = receive,
+    hll_from_bytea = from_bytea,
+    hll_empty = empty,
+    hll_add = add,
+    hll_merge = merge,
+    hll_add_step = add_step,
+    hll_merge_step = merge_step,
+    hll_combine = combine,
+    hll_serialize = serialize,
+    hll_deserialize = deserialize,
+    hll_finish = finish,
+}
+
+fn summary(call: Call) -> Result<Summary> {
+    Ok(with_stored(call, 0, |stored| Summary::of(stored, Context::current()))?
+        .expect("the function is declared STRICT"))
+}
+
+fn fold(call: Call, precision: u8) -> Returned {
+    // Most assignments to an hll(p) column change nothing.
+    if with_stored(call, 0, |stored| hll::stored::precision(&stored.head.header))? == Some(precision) {
+        return Ok(call.datum(0));
+    }
+    decoded::<Hll>(call, 0)?.map_or(Ok(None), |mut sketch| {
+        sketch.fold(precision)?;
+        encoded(&mut sketch)
+    })
+}
+
+sql_function! {
+    fn hll_typmod_in(call) {
+        match *call.type_modifiers() {
+            [log2m] => Ok(i32::from(check_precision(log2m)?).into_datum()),
+            ref modifiers => Err(Error::new(Fault::BadParameter, format!("hll takes one modifier, not {}", modifiers.len()))
+                .hint("Write the precision alone, as in hll(14).")),
+        }
+    }
+
+    fn hll_typmod_out(call) {
+        Ok(Some(Datum::from(pgrx::pg_sys::AsPgCStr::as_pg_cstr(&format!("({})", call.required(0).value() as i32)))))
+    }
+
+    fn hll_apply_typmod(call) {
+        match call.required(1).value() as i32 {
+            ..0 => Ok(call.datum(0)),
+            typmod => fold(call, check_precision(typmod)?),
+        }
+    }
+
+    fn hll_fold(call) {
+        fold(call, check_precision(log2m(call, 1)?.expect("log2m is required"))?)
+    }
+
+    fn hll_estimate(call) {
+        Ok(summary(call)?.estimate().into_datum())
+    }
+
+    fn hll_finish_estimate(call) {
+        Ok(aggregated::<Hll>(call).summary().estimate().into_datum())
+    }
+
+    fn hll_bounds(call) {
+        let bounds = summary(call)?.bounds(float8(call.required(1)))?;
+        call.row([bounds.estimate, bounds.lower, bounds.upper].map(i64::into_datum))
+    }
+
+    fn hll_compare(call) {
+        let (summary, exact) = (summary(call)?, call.required(1).value() as i64);
+        if exact < 0 {
+            return Err(Error::new(Fault::BadParameter, format!("an exact count cannot be {exact}"))
+                .hint("Pass the result of count(DISTINCT ...)."));
+        }
+        let bounds = summary.bounds(float8(call.required(2)))?;
+        let error = bounds.estimate as f64 - exact as f64;
+        call.row([
+            exact.into_datum(),
+            bounds.estimate.into_datum(),
+            if error == 0.0 { 0.0 } else { error / exact as f64 }.into_datum(),
+            (error / summary.standard_error(exact as f64)).into_datum(),
+            (bounds.lower..=bounds.upper).contains(&exact).into_datum(),
+        ])
+    }
+}

@@ -1,0 +1,125 @@
+//! `bloom_contains`. One probe reads two pages of a filter; a query that keeps probing it loads it once.
+
+use crate::pg::call::Call;
+use crate::pg::memory::Context;
+use crate::pg::toast::Toasted;
+use pgrx::IntoDatum;
+use sketch_core::bloom::{Filter, PAGE_BYTES, Pages};
+use sketch_core::envelope::{CRC_BYTES, HEAD_BYTES, Head, Paging, Stored, check_page};
+use sketch_core::hash::Hashed;
+use sketch_core::{Result, Vec};
+use std::ops::Range;
+
+/// Fetching one page costs about as much as this many bytes of a whole load.
+const BYTES_FOR_ONE_FETCH: usize = 16 << 10;
+/// What one place in a query keeps loaded, beyond the filter it loaded last.
+const MOST_LOADED_BYTES: usize = 256 << 20;
+const MOST_KNOWN_FILTERS: usize = 4096;
+
+/// Pages that are checked as they are read.
+struct Unchecked<'a, F> {
+    paging: Paging,
+    fetch: F,
+    last: Option<(usize, &'a [u8])>,
+}
+
+impl<'a, F: Fn(Range<usize>) -> &'a [u8]> Pages for Unchecked<'a, F> {
+    fn page(&mut self, index: usize) -> Result<&[u8]> {
+        if self.last.is_none_or(|(last, _)| last != index) {
+            self.last = Some((index, check_page(index, (self.fetch)(self.paging.range(index)))?));
+        }
+        Ok(self.last.map(|(_, content)| content).unwrap_or_default())
+    }
+}
+
+fn probe_unchecked<'a>(filter: &Filter, value: Hashed, fetch: impl Fn(Range<usize>) -> &'a [u8]) -> Result<bool> {
+    filter.contains(value, &mut Unchecked { paging: filter.head.paging, fetch, last: None })
+}
+
+/// A stored filter that this query has probed.
+struct Known {
+    id: u64,
+    filter: Filter,
+    probes: usize,
+    loaded: Option<Stored<'static>>,
+}
+
+struct Cache {
+    /// In order of id.
+    known: Vec<Known, Context>,
+    loaded_bytes: usize,
+    loaded_memory: Context,
+    /// The checked header of the last filter that was passed in memory, with its bytes.
+    last_in_memory: Option<([u8; HEAD_BYTES], Filter)>,
+}
+
+impl Cache {
+    #[inline(always)]
+    fn probe_toasted(&mut self, toasted: Toasted, value: Hashed) -> Result<bool> {
+        let place = self.known.binary_search_by_key(&toasted.id, |known| known.id);
+        if let Some(Known { filter, loaded: Some(stored), .. }) = place.ok().map(|index| &mut self.known[index]) {
+            return filter.contains(value, stored);
+        }
+        self.probe_unloaded(place, toasted, value)
+    }
+
+    #[inline(never)]
+    fn probe_unloaded(
+        &mut self,
+        place: std::result::Result<usize, usize>,
+        toasted: Toasted,
+        value: Hashed,
+    ) -> Result<bool> {
+        if self.known.len() >= MOST_KNOWN_FILTERS || self.loaded_bytes > MOST_LOADED_BYTES {
+            self.known.clear();
+            self.loaded_bytes = 0;
+            self.loaded_memory.reset();
+            return self.probe_toasted(toasted, value);
+        }
+        if let Err(index) = place {
+            let filter = Filter::new(Head::read(toasted.fetch(0..PAGE_BYTES + CRC_BYTES), toasted.len)?)?;
+            self.known.insert(index, Known { id: toasted.id, filter, probes: 0, loaded: None });
+        }
+        let known = &mut self.known[place.unwrap_or_else(|index| index)];
+        known.probes += 1;
+        if known.probes == 1 || (known.probes * BYTES_FOR_ONE_FETCH < toasted.len && !toasted.is_compressed) {
+            return probe_unchecked(&known.filter, value, |range| toasted.fetch(range));
+        }
+        self.loaded_bytes += toasted.len;
+        let whole = self.loaded_memory.enter(|| toasted.fetch(0..toasted.len));
+        known.filter.contains(value, known.loaded.insert(Stored::open::<Context>(whole)?))
+    }
+
+    /// Nothing says that these are the bytes of the last call, so the page that is read is checked each time.
+    fn probe_in_memory(&mut self, bytes: &[u8], value: Hashed) -> Result<bool> {
+        let filter = match (&self.last_in_memory, bytes.first_chunk()) {
+            (Some((seen, filter)), Some(start)) if seen == start && filter.head.paging.total() == bytes.len() => {
+                *filter
+            }
+            (_, start) => {
+                let filter = Filter::new(Head::read(bytes, bytes.len())?)?;
+                self.last_in_memory = start.map(|start| (*start, filter));
+                filter
+            }
+        };
+        probe_unchecked(&filter, value, |range| &bytes[range])
+    }
+}
+
+#[inline(always)]
+fn contains(call: Call) -> Result<Option<bool>> {
+    let Some(value) = call.hashed(1)? else { return Ok(None) };
+    let cache = call.cached(|memory| {
+        Ok(Cache { known: Vec::new_in(memory), loaded_bytes: 0, loaded_memory: memory.child(), last_in_memory: None })
+    })?;
+    match call.toasted(0) {
+        Some(toasted) => cache.probe_toasted(toasted, value).map(Some),
+        None => call.with_bytes(0, |bytes| cache.probe_in_memory(bytes, value)),
+    }
+}
+
+sql_function! {
+    fn bloom_contains(call) {
+        Ok(contains(call)?.into_datum())
+    }
+}
