@@ -2,6 +2,7 @@
 
 #[macro_use]
 mod pg;
+mod rollup;
 mod types;
 
 pgrx::pg_module_magic!();

@@ -2,6 +2,7 @@
 
 mod bits;
 pub mod bloom;
+pub mod calendar;
 pub mod class;
 pub mod cpu;
 pub mod envelope;

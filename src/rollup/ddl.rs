@@ -1,0 +1,79 @@
+//! Finds the tables that a statement is about to drop or detach. SQL learns of them only once their rows are gone.
+
+use pgrx::is_a;
+use pgrx::pg_sys::{self, AlterTableType, Datum, NodeTag, Oid};
+
+struct Removal {
+    table: *mut pg_sys::RangeVar,
+    parent: *mut pg_sys::RangeVar,
+    concurrent: bool,
+}
+
+/// # Safety
+/// `list` is NIL or a list of pointers, and outlives the iterator.
+pub unsafe fn pointers<T>(list: *mut pg_sys::List) -> impl Iterator<Item = *mut T> {
+    // SAFETY: by this function's contract.
+    unsafe {
+        (0..list.as_ref().map_or(0, |list| list.length as usize))
+            .map(move |at| (*(*list).elements.add(at)).ptr_value.cast())
+    }
+}
+
+/// # Safety
+/// `statement` is a parse tree.
+unsafe fn removals(statement: *mut pg_sys::Node) -> Vec<Removal> {
+    // SAFETY: each node's tag or subtype is checked before it is cast.
+    unsafe {
+        if is_a(statement, NodeTag::T_DropStmt) {
+            let names = pointers((*statement.cast::<pg_sys::DropStmt>()).objects);
+            let tables = names.map(|name| pg_sys::makeRangeVarFromNameList(name));
+            return tables.map(|table| Removal { table, parent: std::ptr::null_mut(), concurrent: false }).collect();
+        }
+        if !is_a(statement, NodeTag::T_AlterTableStmt) {
+            return Vec::new();
+        }
+        let altered = &*statement.cast::<pg_sys::AlterTableStmt>();
+        pointers::<pg_sys::AlterTableCmd>(altered.cmds)
+            .filter(|&command| (*command).subtype == AlterTableType::AT_DetachPartition)
+            .map(|command| &*(*command).def.cast::<pg_sys::PartitionCmd>())
+            .map(|detach| Removal { table: detach.name, parent: altered.relation, concurrent: detach.concurrent })
+            .collect()
+    }
+}
+
+/// # Safety
+/// `name` is null or a node.
+unsafe fn resolve(name: *mut pg_sys::RangeVar) -> Oid {
+    if name.is_null() {
+        return Oid::INVALID;
+    }
+    let (lock, missing_ok) = (pg_sys::NoLock as i32, pg_sys::RVROption::RVR_MISSING_OK);
+    // SAFETY: by this function's contract.
+    unsafe { pg_sys::RangeVarGetRelidExtended(name, lock, missing_ok, None, std::ptr::null_mut()) }
+}
+
+fn check_removal(table: Oid, parent: Oid, concurrent: bool) {
+    let types = [pg_sys::REGCLASSOID, pg_sys::REGCLASSOID, pg_sys::BOOLOID];
+    // SAFETY: the function is found by these argument types, and returns void.
+    unsafe {
+        let name = [c"sketch_store", c"check_removal"].iter().fold(std::ptr::null_mut(), |name, part| {
+            pg_sys::lappend(name, pg_sys::makeString(part.as_ptr().cast_mut()).cast())
+        });
+        let function = pg_sys::LookupFuncName(name, types.len() as i32, types.as_ptr(), false);
+        pg_sys::OidFunctionCall3Coll(function, Oid::INVALID, table.into(), parent.into(), concurrent.into());
+    }
+}
+
+sql_function! {
+    fn before_ddl(call) {
+        // SAFETY: the context is checked to be an event trigger's, which fires for DROP TABLE and ALTER TABLE only.
+        unsafe {
+            let context = (*call.raw()).context;
+            assert!(is_a(context, NodeTag::T_EventTriggerData), "not called as an event trigger");
+            for removal in removals((*context.cast::<pg_sys::EventTriggerData>()).parsetree) {
+                check_removal(resolve(removal.table), resolve(removal.parent), removal.concurrent);
+            }
+        }
+        Ok(Some(Datum::null()))
+    }
+}

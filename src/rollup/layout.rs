@@ -1,0 +1,117 @@
+//! What a trigger needs to know of a rollup and of one table of its source. It all comes from the system catalogs,
+//! which a writer sees as they are now, however old its snapshot.
+
+use super::relation::{Row, Table};
+use super::time::{TimeZone, finite};
+use crate::pg::memory::Context;
+use crate::pg::value::ValueHasher;
+use pgrx::pg_sys::{self, Oid};
+use sketch_core::Result;
+use sketch_core::calendar::Width;
+use std::ffi::CString;
+use std::num::NonZeroUsize;
+use std::ops::Range;
+
+unsafe extern "C-unwind" {
+    fn typeInheritsFrom(subclass: Oid, superclass: Oid) -> bool;
+}
+
+pub struct Layout {
+    pub table: Oid,
+    pub source: Oid,
+    pub notes: Oid,
+    pub fence: Oid,
+    pub late: Oid,
+    /// The columns of the table that the rollup reads, time first, in the order of the late log.
+    pub columns: Vec<NonZeroUsize>,
+    pub types: Vec<Oid>,
+    time_type: Oid,
+    width: Width,
+    zone: TimeZone,
+}
+
+impl Layout {
+    /// `None` if no such rollup counts this table, as when the table alone was restored from a dump.
+    pub fn find(table: Oid, arguments: &[&[u8]]) -> Result<Option<Self>> {
+        let [id, months, seconds, zone] = arguments else { return Ok(None) };
+        let number = |text: &[u8]| String::from_utf8_lossy(text).parse::<i64>().unwrap_or(0);
+        let stored = ["notes", "fence", "late", "columns"].map(|part| stored_relation(number(id), part));
+        let [Some(notes), Some(fence), Some(late), Some(view)] = stored else { return Ok(None) };
+        let (source, source_columns) = viewed_columns(view);
+        // SAFETY: these only read the catalogs; the boundary turns their errors into unwinding.
+        unsafe {
+            let (ours, theirs) = (pg_sys::get_rel_type_id(table), pg_sys::get_rel_type_id(source));
+            if table != source && !pg_sys::ffi::pg_guard_ffi_boundary(|| typeInheritsFrom(ours, theirs)) {
+                return Ok(None);
+            }
+            // A partition has the columns of its parent under the same names, but maybe in another order.
+            let here = |&number: &i16| pg_sys::get_attnum(table, pg_sys::get_attname(source, number, false));
+            let numbers: Vec<i16> = source_columns.iter().map(here).collect();
+            let types: Vec<Oid> = numbers.iter().map(|&number| pg_sys::get_atttype(table, number)).collect();
+            let checked = |&number: &i16| NonZeroUsize::new(number.max(0) as usize).expect("columns are inherited");
+            Ok(Some(Self {
+                table,
+                source,
+                notes,
+                fence,
+                late,
+                columns: numbers.iter().map(checked).collect(),
+                time_type: pg_sys::getBaseType(types[0]),
+                types,
+                width: Width::new(number(months), i128::from(number(seconds)) * 1_000_000)?,
+                zone: TimeZone::named(zone)?,
+            }))
+        }
+    }
+
+    /// `None` for a row that belongs to no bucket.
+    #[inline]
+    pub fn moment(&self, row: Row) -> Option<i64> {
+        let time = row.get(self.columns[0])?.value();
+        match self.time_type {
+            pg_sys::TIMESTAMPTZOID => finite(time as i64),
+            pg_sys::TIMESTAMPOID => self.zone.timestamp_instant(time as i64),
+            pg_sys::DATEOID => self.zone.date_instant(time as i32),
+            _ => None,
+        }
+    }
+
+    pub fn bucket(&self, moment: i64) -> Range<i64> {
+        self.zone.bucket(self.width, moment)
+    }
+}
+
+fn stored_relation(rollup: i64, part: &str) -> Option<Oid> {
+    let name = CString::new(format!("rollup_{rollup}_{part}")).expect("the name holds no NUL");
+    // SAFETY: both names end in NUL.
+    let oid =
+        unsafe { pg_sys::get_relname_relid(name.as_ptr(), pg_sys::get_namespace_oid(c"sketch_store".as_ptr(), true)) };
+    (oid != Oid::INVALID).then_some(oid)
+}
+
+/// The table, and the numbers of its columns, that a view lists.
+fn viewed_columns(view: Oid) -> (Oid, Vec<i16>) {
+    let view = Table::open(view, pg_sys::AccessShareLock);
+    // SAFETY: the relation is open, and is checked to be a view, whose query is a list of target entries.
+    let entries: Vec<_> = unsafe {
+        if (*(*view.raw()).rd_rel).relkind as u8 != pg_sys::RELKIND_VIEW {
+            view.refuse("it is not a view");
+        }
+        let list = (*pg_sys::get_view_query(view.raw())).targetList;
+        let entries = super::ddl::pointers::<pg_sys::TargetEntry>(list);
+        entries.map(|entry| ((*entry).resorigtbl, (*entry).resorigcol)).collect()
+    };
+    match entries.first() {
+        Some(&(source, _)) if entries.iter().all(|&(table, column)| table == source && column > 0) => {
+            (source, entries.iter().map(|&(_, column)| column).collect())
+        }
+        _ => view.refuse("its query has changed"),
+    }
+}
+
+sql_function! {
+    fn holds_enum(call) {
+        let [type_oid, collation] = [0, 1].map(|index| Oid::from(call.required(index).value() as u32));
+        Ok(Some(ValueHasher::new(type_oid, collation, Context::current())?.holds_enum().into()))
+    }
+}

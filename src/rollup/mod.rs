@@ -1,0 +1,8 @@
+//! What rollups need beyond SQL: time buckets, change capture, and running as another role.
+
+mod capture;
+mod ddl;
+mod layout;
+mod relation;
+mod roles;
+mod time;

@@ -1,0 +1,177 @@
+//! The calendar, over PostgreSQL's time types and zone database.
+
+use crate::pg::call::{Call, Returned};
+use crate::pg::varlena;
+use pgrx::pg_sys::{self, Datum};
+use sketch_core::calendar::{Stretch, Width, Zone};
+use sketch_core::{Error, Fault, Result};
+use std::cell::Cell;
+use std::ffi::{CStr, CString};
+use std::ops::Range;
+
+const MICROSECONDS: i64 = 1_000_000;
+const UNIX_TIME_OF_2000: i64 = 946_684_800;
+/// The finite timestamps, in seconds.
+const REPRESENTABLE: Range<i64> = -211_813_488_000..9_223_371_331_200;
+pub const ALL_TIME: Range<i64> = i64::MIN..i64::MAX;
+
+pub struct TimeZone {
+    rules: *const pg_sys::pg_tz,
+    /// The stretch last looked up, and the earliest moment known to be in it.
+    recent: Cell<(i64, Stretch)>,
+}
+
+impl TimeZone {
+    pub fn named(name: &[u8]) -> Result<Self> {
+        // SAFETY: the name ends in NUL. PostgreSQL keeps a zone's rules for the life of the backend.
+        let rules = CString::new(name).map_or(std::ptr::null_mut(), |name| unsafe { pg_sys::pg_tzset(name.as_ptr()) });
+        if rules.is_null() {
+            let message = format!("time zone \"{}\" is not recognized", String::from_utf8_lossy(name));
+            return Err(Error::new(Fault::BadParameter, message).hint("Use a name from pg_timezone_names."));
+        }
+        Ok(Self { rules, recent: Cell::new((0, Stretch { offset: 0, until: 0 })) })
+    }
+
+    fn look_up(&self, moment: i64) -> Stretch {
+        let mut from = moment + UNIX_TIME_OF_2000;
+        loop {
+            let (mut offset, mut next_offset, mut change, mut is_dst, mut next_is_dst) = (0, 0, 0, 0, 0);
+            // SAFETY: every pointer is to a live local, or to the rules.
+            let found = unsafe {
+                let (before, after) = (&mut offset, &mut next_offset);
+                pg_sys::pg_next_dst_boundary(
+                    &from,
+                    before,
+                    &mut is_dst,
+                    &mut change,
+                    after,
+                    &mut next_is_dst,
+                    self.rules,
+                )
+            };
+            // Zone files also list changes of name alone.
+            match found {
+                1 if next_offset == offset && change > from => from = change,
+                1 => return Stretch { offset, until: change - UNIX_TIME_OF_2000 },
+                _ => return Stretch { offset, until: i64::MAX },
+            }
+        }
+    }
+
+    /// The moment of a `timestamp`, unless it is infinite or out of range.
+    pub fn timestamp_instant(&self, timestamp: i64) -> Option<i64> {
+        let instant = finite(timestamp).map(|wall_clock| self.instant(wall_clock.div_euclid(MICROSECONDS)))?;
+        REPRESENTABLE.contains(&instant).then(|| instant * MICROSECONDS + timestamp.rem_euclid(MICROSECONDS))
+    }
+
+    pub fn date_instant(&self, date: i32) -> Option<i64> {
+        self.timestamp_instant(i64::from(date).checked_mul(86_400 * MICROSECONDS)?)
+    }
+
+    /// The bucket of a finite `timestamptz`, cut to what that type can hold.
+    pub fn bucket(&self, width: Width, moment: i64) -> Range<i64> {
+        let bucket = width.bucket(moment.div_euclid(MICROSECONDS), self);
+        let end = if bucket.end < REPRESENTABLE.end { bucket.end * MICROSECONDS } else { ALL_TIME.end };
+        bucket.start.max(REPRESENTABLE.start) * MICROSECONDS..end
+    }
+}
+
+impl Zone for TimeZone {
+    fn stretch_at(&self, moment: i64) -> Stretch {
+        let (from, stretch) = self.recent.get();
+        if !(from..stretch.until).contains(&moment) {
+            self.recent.set((moment, self.look_up(moment)));
+        }
+        self.recent.get().1
+    }
+}
+
+pub fn finite(timestamp: i64) -> Option<i64> {
+    (timestamp != ALL_TIME.start && timestamp != ALL_TIME.end).then_some(timestamp)
+}
+
+/// What one place in a query last worked with. Rows mostly come in order of time, so the bucket is often the same.
+struct Recent {
+    zone_name: [u8; 64],
+    zone_name_len: usize,
+    zone: Option<TimeZone>,
+    interval: (i32, i32, i64),
+    bucket: Range<i64>,
+}
+
+/// Reads the zone from the last argument.
+#[inline(always)]
+fn recent(call: Call) -> Result<&'static mut Recent> {
+    let recent = call.cached(|_| {
+        Ok(Recent { zone_name: [0; 64], zone_name_len: 0, zone: None, interval: (0, 0, 0), bucket: 0..0 })
+    })?;
+    // SAFETY: the argument is declared as text.
+    let name = unsafe { varlena::bytes(call.required(call.arity() - 1)) };
+    if recent.zone.is_none() || *name != recent.zone_name[..recent.zone_name_len] {
+        recent.zone = Some(TimeZone::named(name)?);
+        recent.zone_name_len = name.len().min(recent.zone_name.len());
+        recent.zone_name[..recent.zone_name_len].copy_from_slice(&name[..recent.zone_name_len]);
+        recent.bucket = 0..0;
+    }
+    Ok(recent)
+}
+
+fn zone(call: Call) -> Result<&'static TimeZone> {
+    Ok(recent(call)?.zone.as_ref().expect("recent sets the zone"))
+}
+
+#[inline(always)]
+fn bucket(call: Call) -> Result<Range<i64>> {
+    let (moment, recent) = (call.required(0).value() as i64, recent(call)?);
+    // SAFETY: the argument is declared as interval.
+    let pg_sys::Interval { month, day, time } = unsafe { call.required(1).cast_mut_ptr::<pg_sys::Interval>().read() };
+    if recent.interval != (month, day, time) || !recent.bucket.contains(&moment) {
+        let width = Width::new(month.into(), i128::from(day) * 86_400_000_000 + i128::from(time))
+            .map_err(|error| naming_interval(error, call.required(1)))?;
+        let zone = recent.zone.as_ref().expect("recent sets the zone");
+        recent.bucket = finite(moment).map_or(moment..moment, |moment| zone.bucket(width, moment));
+        recent.interval = (month, day, time);
+    }
+    Ok(recent.bucket.clone())
+}
+
+#[cold]
+fn naming_interval(error: Error, interval: Datum) -> Error {
+    // SAFETY: interval_out takes an interval and returns a cstring.
+    let text = unsafe { pgrx::direct_function_call::<&CStr>(pg_sys::interval_out, &[Some(interval)]) };
+    let message = format!("{}: \"{}\"", error.message, text.unwrap_or_default().to_string_lossy());
+    Error::new(error.fault, message).hint(error.hint.clone())
+}
+
+fn timestamp(value: Option<i64>) -> Returned {
+    Ok(value.map(Datum::from))
+}
+
+sql_function! {
+    fn bucket_start(call) {
+        timestamp(Some(bucket(call)?.start))
+    }
+
+    fn bucket_end(call) {
+        timestamp(Some(bucket(call)?.end))
+    }
+
+    fn timestamp_instant(call) {
+        let wall_clock = call.required(0).value() as i64;
+        timestamp(if finite(wall_clock).is_some() { zone(call)?.timestamp_instant(wall_clock) } else { Some(wall_clock) })
+    }
+
+    fn date_instant(call) {
+        timestamp(zone(call)?.date_instant(call.required(0).value() as i32))
+    }
+
+    fn wall_clock(call) {
+        let Some(moment) = finite(call.required(0).value() as i64) else { return Ok(call.datum(0)) };
+        let seconds = zone(call)?.wall_clock(moment.div_euclid(MICROSECONDS));
+        timestamp(Some(match seconds {
+            _ if seconds < REPRESENTABLE.start => ALL_TIME.start,
+            _ if seconds >= REPRESENTABLE.end => ALL_TIME.end,
+            _ => seconds * MICROSECONDS + moment.rem_euclid(MICROSECONDS),
+        }))
+    }
+}
