@@ -24,7 +24,7 @@ pub struct Paging {
 
 impl Paging {
     /// From the start of a value of `total` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn of(start: &[u8], total: usize) -> Result<Self> {
         match *start {
             [first, ..] if first != MAGIC => Err(not_a_sketch(first)),
@@ -35,7 +35,7 @@ impl Paging {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn stride(self) -> usize {
         (1 << self.shift) + CRC_BYTES
     }
@@ -49,13 +49,13 @@ impl Paging {
     }
 
     /// The stored bytes of a page, with its CRC.
-    #[inline]
+    #[inline(always)]
     pub fn range(self, page: usize) -> Range<usize> {
         page * self.stride()..self.total.min((page + 1) * self.stride())
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn page_crc(page: usize, content: &[u8]) -> u32 {
     let mut crc = crc32fast::Hasher::new_with_initial(page as u32);
     crc.update(content);
@@ -63,7 +63,7 @@ pub fn page_crc(page: usize, content: &[u8]) -> u32 {
 }
 
 /// The content of a stored page, once its CRC holds.
-#[inline]
+#[inline(always)]
 pub fn check_page(page: usize, stored: &[u8]) -> Result<&[u8]> {
     let (content, crc) = stored.split_last_chunk().ok_or_else(|| Error::malformed("the last page is cut short"))?;
     let (stored, computed) = (u32::from_le_bytes(*crc), page_crc(page, content));
@@ -83,7 +83,7 @@ pub struct Head {
 
 impl Head {
     /// `start` holds at least the first page of a value of `total` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn read(start: &[u8], total: usize) -> Result<Self> {
         let paging = Paging::of(start, total)?;
         let first = start.get(paging.range(0)).ok_or_else(|| Error::malformed("the first page is cut short"))?;
@@ -98,7 +98,7 @@ impl Head {
         Ok(head)
     }
 
-    #[inline]
+    #[inline(always)]
     fn parse(content: &[u8], paging: Paging) -> Result<Self> {
         let (header, len) = Header::read(&content[PREFIX_BYTES..])?;
         Ok(Self { header, paging, payload_start: align(PREFIX_BYTES + len, header.layout) })
@@ -113,7 +113,7 @@ impl Head {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn stored_len(&self) -> usize {
         with_crcs(self.payload_start + self.header.payload_len as usize, self.paging.shift)
     }
@@ -126,7 +126,7 @@ impl Head {
     }
 
     /// The page that holds a byte of the payload, and the byte's place in that page.
-    #[inline]
+    #[inline(always)]
     pub fn locate(&self, payload_offset: usize) -> (usize, usize) {
         let offset = self.payload_start + payload_offset;
         (offset >> self.paging.shift, offset & ((1 << self.paging.shift) - 1))
@@ -141,7 +141,7 @@ pub struct Stored<'a> {
 }
 
 impl<'a> Stored<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn open<M: Memory>(bytes: &'a [u8]) -> Result<Self> {
         let head = Head::read(bytes, bytes.len())?;
         for (index, stored) in bytes.chunks(head.paging.stride()).enumerate().skip(1) {
@@ -152,7 +152,7 @@ impl<'a> Stored<'a> {
     }
 
     /// The payload, a page at a time.
-    #[inline]
+    #[inline(always)]
     pub fn pieces(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         let mut skip = self.head.payload_start;
         let pages = self.bytes.chunks(self.head.paging.stride());
@@ -160,7 +160,7 @@ impl<'a> Stored<'a> {
     }
 
     /// The payload in one piece, copied only if it spans pages.
-    #[inline]
+    #[inline(always)]
     pub fn payload<M: Memory>(&self, memory: M) -> Payload<'a, M> {
         if self.bytes.len() <= self.head.paging.stride() {
             return Payload::InPlace(&self.bytes[self.head.payload_start..self.bytes.len() - CRC_BYTES]);
@@ -179,7 +179,7 @@ pub enum Payload<'a, M: Memory> {
 impl<M: Memory> Deref for Payload<'_, M> {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         match self {
             Self::InPlace(bytes) => bytes,
@@ -214,12 +214,12 @@ pub fn seal<M: Memory>(layout: Layout, identity: Identity, payload: &[u8], out: 
     Ok(())
 }
 
-#[inline]
+#[inline(always)]
 fn align(len: usize, layout: Layout) -> usize {
     (len + layout.alignment() - 1) & !(layout.alignment() - 1)
 }
 
-#[inline]
+#[inline(always)]
 fn with_crcs(len: usize, shift: u8) -> usize {
     len + ((len + (1 << shift) - 1) >> shift) * CRC_BYTES
 }

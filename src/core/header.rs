@@ -63,7 +63,7 @@ impl Header {
     }
 
     /// The header at the start of `bytes`, and its length.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(bytes: &[u8]) -> Result<(Self, usize)> {
         match bincode::serde::decode_from_slice::<Self, _>(bytes, CONFIGURATION) {
             Ok((header, len)) if header.identity.is_valid() => Ok((header, len)),

@@ -97,9 +97,10 @@ fn pack<K: Key>(slots: &mut [K]) -> usize {
 
 /// Hashes that wait to be applied together, so that their cache misses overlap.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Pending<K, const N: usize> {
-    keys: [K; N],
     len: u8,
+    keys: [K; N],
 }
 
 impl<K: Key, const N: usize> Pending<K, N> {
@@ -107,12 +108,13 @@ impl<K: Key, const N: usize> Pending<K, N> {
         Self { keys: [K::default(); N], len: 0 }
     }
 
-    /// Returns whether the buffer is now full.
+    /// Returns whether there was room.
     #[inline(always)]
-    pub fn push(&mut self, key: K) -> bool {
-        self.keys[usize::from(self.len) % N] = key;
+    pub fn try_push(&mut self, key: K) -> bool {
+        let Some(slot) = self.keys.get_mut(usize::from(self.len)) else { return false };
+        *slot = key;
         self.len += 1;
-        usize::from(self.len) == N
+        true
     }
 
     #[inline(always)]

@@ -16,8 +16,11 @@ pub type Returned = Result<Option<Datum>>;
 
 /// Exports functions for `sql/` to declare, each as `pg_sketch_<name>`. The prefix keeps them apart from
 /// postgresql-hll's, since a backend's libraries share one namespace.
+///
+/// In `fn name(call) unless [shortcut] { .. }`, the shortcut may answer first, outside the guard that turns unwinding
+/// into errors. It saves two stack frames a row, and must neither panic nor call into PostgreSQL.
 macro_rules! sql_function {
-    ($($(#[$attribute:meta])* fn $name:ident($call:pat_param) $body:block)*) => {$(
+    ($($(#[$attribute:meta])* fn $name:ident($call:pat_param) $(unless [$shortcut:expr])? $body:block)*) => {$(
         const _: () = {
             #[unsafe(export_name = concat!("pg_finfo_pg_sketch_", stringify!($name)))]
             extern "C" fn info() -> &'static pgrx::pg_sys::Pg_finfo_record {
@@ -31,7 +34,11 @@ macro_rules! sql_function {
             #[unsafe(export_name = concat!("pg_sketch_", stringify!($name)))]
             unsafe extern "C-unwind" fn entry(fcinfo: pgrx::pg_sys::FunctionCallInfo) -> pgrx::pg_sys::Datum {
                 // SAFETY: only PostgreSQL's function manager calls this symbol.
-                unsafe { $crate::pg::call::Call::answer(fcinfo, body) }
+                let call = unsafe { $crate::pg::call::Call::new(fcinfo) };
+                $(if let Some(answer) = $shortcut(call) {
+                    return answer;
+                })?
+                call.answer(body)
             }
         };
     )*};
@@ -54,7 +61,13 @@ impl Call {
     /// # Safety
     /// `fcinfo` is the function manager's, and PostgreSQL is the caller.
     #[inline(always)]
-    pub unsafe fn answer(fcinfo: pg_sys::FunctionCallInfo, body: impl FnOnce(Self) -> Returned) -> Datum {
+    pub unsafe fn new(fcinfo: pg_sys::FunctionCallInfo) -> Self {
+        Self(fcinfo)
+    }
+
+    #[inline(never)]
+    pub fn answer(self, body: impl FnOnce(Self) -> Returned) -> Datum {
+        let fcinfo = self.0;
         // SAFETY: this is the boundary with C, where the guard turns unwinding into an error.
         unsafe {
             pg_sys::panic::pgrx_extern_c_guard(move || match body(Self(fcinfo)) {
@@ -151,17 +164,22 @@ impl Call {
     /// It is never dropped, and the reference must not be held past this call.
     #[inline(always)]
     pub fn cached<T: 'static>(self, make: impl FnOnce(Context) -> Result<T>) -> Result<&'static mut T> {
-        // SAFETY: only this function writes `fn_extra`, and a link's `kind` says what follows its head.
+        self.already_cached().map_or_else(|| self.cache(make), Ok)
+    }
+
+    #[inline(always)]
+    pub fn already_cached<T: 'static>(self) -> Option<&'static mut T> {
+        // SAFETY: only `cache` writes `fn_extra`, and a link's `kind` says what follows its head.
         unsafe {
             let mut link = (*(*self.0).flinfo).fn_extra.cast::<Cached<()>>();
             while !link.is_null() {
                 if (*link).kind == TypeId::of::<T>() {
-                    return Ok(&mut (*link.cast::<Cached<T>>()).value);
+                    return Some(&mut (*link.cast::<Cached<T>>()).value);
                 }
                 link = (*link).next;
             }
         }
-        self.cache(make)
+        None
     }
 
     #[cold]
@@ -195,6 +213,13 @@ impl Call {
             Some(datum) => unsafe { hasher.hash(datum).map(Some) },
             None => Ok(None),
         }
+    }
+
+    /// As `hashed`, for a shortcut: `None` wherever that would take more than arithmetic.
+    #[inline(always)]
+    pub fn hashed_in_place(self, index: usize) -> Option<Hashed> {
+        // SAFETY: the hasher was made for this argument's type.
+        unsafe { self.already_cached::<ValueHasher>()?.hash_in_place(self.datum(index)?) }
     }
 
     /// As `hashed`, under a key.

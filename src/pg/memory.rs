@@ -2,6 +2,7 @@
 
 use allocator_api2::alloc::{AllocError, Allocator, Layout};
 use pgrx::pg_sys;
+use std::ffi::c_void;
 use std::ptr::NonNull;
 
 /// A memory context that outlives every use of what is allocated in it.
@@ -47,6 +48,9 @@ unsafe impl Allocator for Context {
         assert!(layout.align() <= pg_sys::MAXIMUM_ALIGNOF as usize);
         // SAFETY: the context is live. Running out of memory raises an error.
         let chunk = unsafe { pg_sys::MemoryContextAllocHuge(self.0, layout.size()) };
+        if layout.size() >= 2 * HUGE_PAGE_BYTES {
+            prefer_huge_pages(chunk, layout.size());
+        }
         Ok(NonNull::slice_from_raw_parts(NonNull::new(chunk.cast()).ok_or(AllocError)?, layout.size()))
     }
 
@@ -55,6 +59,16 @@ unsafe impl Allocator for Context {
         // SAFETY: the chunk came from `allocate`.
         unsafe { pg_sys::pfree(chunk.as_ptr().cast()) }
     }
+}
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// A large filter is read and written at random, where each small page costs a TLB miss.
+fn prefer_huge_pages(chunk: *mut c_void, len: usize) {
+    let skipped = chunk.cast::<u8>().align_offset(HUGE_PAGE_BYTES);
+    let whole_pages = (len - skipped) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    // SAFETY: the range lies within the chunk, and advice changes no contents. The kernel is free to refuse it.
+    unsafe { libc::madvise(chunk.byte_add(skipped), whole_pages, libc::MADV_HUGEPAGE) };
 }
 
 impl sketch_core::Memory for Context {

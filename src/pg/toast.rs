@@ -1,7 +1,9 @@
 //! Reading parts of a value that is stored out of line.
 
+use super::memory::Context;
 use pgrx::pg_sys::{self, Datum};
 use pgrx::varlena::{varatt_is_1b_e, vardata_1b_e, varlena_to_byte_slice, vartag_external};
+use sketch_core::{Append, Vec};
 use std::ops::Range;
 
 /// A value in a TOAST table. It is valid for the call that it was passed to.
@@ -35,6 +37,17 @@ impl Toasted {
             len,
             is_compressed: ((pointer.va_extinfo & pg_sys::VARLENA_EXTSIZE_MASK) as usize) < len,
         })
+    }
+
+    /// Fetches the whole value into `memory`, a part at a time so that it is held only once.
+    pub fn load(&self, memory: Context) -> &'static [u8] {
+        let step = if self.is_compressed { self.len } else { 128 << 10 };
+        let (mut whole, scratch) = (Vec::with_capacity_in(self.len, memory), Context::current().child());
+        for start in (0..self.len).step_by(step) {
+            whole.append_slice(scratch.enter(|| self.fetch(start..start + step)));
+            scratch.reset();
+        }
+        whole.leak()
     }
 
     /// Fetches into the current context, which the bytes must not outlive.

@@ -2,7 +2,7 @@
 
 use super::memory::Context;
 use pgrx::pg_sys::{self, Datum};
-use pgrx::varlena::{set_varsize_4b, varatt_is_1b, varatt_is_1b_e, varatt_is_4b_u, varlena_to_byte_slice};
+use pgrx::varlena::{set_varsize_4b, varlena_to_byte_slice};
 use sketch_core::{Append, Result, Vec};
 
 /// The bytes of a value that is neither compressed nor out of line.
@@ -11,11 +11,16 @@ use sketch_core::{Append, Result, Vec};
 /// `datum` is a varlena that outlives `'a`.
 #[inline(always)]
 pub unsafe fn in_place<'a>(datum: Datum) -> Option<&'a [u8]> {
-    let value = datum.cast_mut_ptr::<pg_sys::varlena>();
-    // SAFETY: by this function's contract. The header says which form the value has.
+    const { assert!(cfg!(target_endian = "little"), "varlena headers are read as little-endian") };
+    let value = datum.cast_mut_ptr::<u8>();
+    // SAFETY: by this function's contract. The low bits of the first byte say which form the value has.
     unsafe {
-        let plain = if varatt_is_1b(value) { !varatt_is_1b_e(value) } else { varatt_is_4b_u(value) };
-        plain.then(|| varlena_to_byte_slice(value))
+        let (header, total) = match *value {
+            first if first & 1 == 1 && first != 1 => (1, usize::from(first >> 1)),
+            first if first & 3 == 0 => (4, value.cast::<u32>().read_unaligned() as usize >> 2),
+            _ => return None,
+        };
+        Some(std::slice::from_raw_parts(value.add(header), total.checked_sub(header)?))
     }
 }
 
@@ -42,10 +47,16 @@ unsafe fn detoasted<'a>(datum: Datum) -> &'a [u8] {
 /// `datum` is a varlena.
 #[inline(always)]
 pub unsafe fn lend<R>(datum: Datum, read: impl FnOnce(&[u8]) -> R) -> R {
-    // SAFETY: by this function's contract. A value that is not in place is always copied, and `R` cannot borrow it.
+    // SAFETY: by this function's contract. `R` cannot borrow the copy.
     unsafe {
-        let copy = in_place(datum).is_none().then(|| pg_sys::pg_detoast_datum_packed(datum.cast_mut_ptr()));
-        let result = read(varlena_to_byte_slice(copy.unwrap_or(datum.cast_mut_ptr())));
+        let (bytes, copy) = match in_place(datum) {
+            Some(bytes) => (bytes, None),
+            None => {
+                let copy = pg_sys::pg_detoast_datum_packed(datum.cast_mut_ptr());
+                (varlena_to_byte_slice(copy), Some(copy).filter(|&copy| copy != datum.cast_mut_ptr()))
+            }
+        };
+        let result = read(bytes);
         if let Some(copy) = copy {
             pg_sys::pfree(copy.cast());
         }

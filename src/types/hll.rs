@@ -1,6 +1,6 @@
 //! The SQL functions of `hll`.
 
-use super::generic::{SqlSketch, aggregated, decoded, encoded, with_stored};
+use super::generic::{SqlSketch, add_step, aggregated, decoded, encoded, with_stored};
 use crate::pg::call::{Call, Returned, float8};
 use crate::pg::memory::Context;
 use crate::pg::varlena;
@@ -48,7 +48,6 @@ sketch_functions! { Hll:
     hll_empty = empty,
     hll_add = add,
     hll_merge = merge,
-    hll_add_step = add_step,
     hll_merge_step = merge_step,
     hll_combine = combine,
     hll_serialize = serialize,
@@ -72,7 +71,18 @@ fn fold(call: Call, precision: u8) -> Returned {
     })
 }
 
+#[inline(always)]
+fn buffer_value(call: Call) -> Option<Datum> {
+    let sketch = call.state::<Hll>(0)?;
+    let has_precision = call.arity() == 2 || call.datum(2)?.value() as i32 == i32::from(sketch.precision());
+    (has_precision && sketch.try_buffer(call.hashed_in_place(1)?)).then(|| call.datum(0))?
+}
+
 sql_function! {
+    fn hll_add_step(call) unless [buffer_value] {
+        add_step::<Hll>(call)
+    }
+
     fn hll_typmod_in(call) {
         match *call.type_modifiers() {
             [log2m] => Ok(i32::from(check_precision(log2m)?).into_datum()),

@@ -4,6 +4,7 @@ use crate::pg::call::Call;
 use crate::pg::memory::Context;
 use crate::pg::toast::Toasted;
 use pgrx::IntoDatum;
+use pgrx::pg_sys::Datum;
 use sketch_core::bloom::{Filter, PAGE_BYTES, Pages};
 use sketch_core::envelope::{CRC_BYTES, HEAD_BYTES, Head, Paging, Stored, check_page};
 use sketch_core::hash::Hashed;
@@ -47,6 +48,7 @@ struct Known {
 struct Cache {
     /// In order of id.
     known: Vec<Known, Context>,
+    last_loaded: Option<(u64, Filter, Stored<'static>)>,
     loaded_bytes: usize,
     loaded_memory: Context,
     /// The checked header of the last filter that was passed in memory, with its bytes.
@@ -54,24 +56,15 @@ struct Cache {
 }
 
 impl Cache {
-    #[inline(always)]
     fn probe_toasted(&mut self, toasted: Toasted, value: Hashed) -> Result<bool> {
         let place = self.known.binary_search_by_key(&toasted.id, |known| known.id);
         if let Some(Known { filter, loaded: Some(stored), .. }) = place.ok().map(|index| &mut self.known[index]) {
+            self.last_loaded = Some((toasted.id, *filter, *stored));
             return filter.contains(value, stored);
         }
-        self.probe_unloaded(place, toasted, value)
-    }
-
-    #[inline(never)]
-    fn probe_unloaded(
-        &mut self,
-        place: std::result::Result<usize, usize>,
-        toasted: Toasted,
-        value: Hashed,
-    ) -> Result<bool> {
         if self.known.len() >= MOST_KNOWN_FILTERS || self.loaded_bytes > MOST_LOADED_BYTES {
             self.known.clear();
+            self.last_loaded = None;
             self.loaded_bytes = 0;
             self.loaded_memory.reset();
             return self.probe_toasted(toasted, value);
@@ -86,7 +79,7 @@ impl Cache {
             return probe_unchecked(&known.filter, value, |range| toasted.fetch(range));
         }
         self.loaded_bytes += toasted.len;
-        let whole = self.loaded_memory.enter(|| toasted.fetch(0..toasted.len));
+        let whole = toasted.load(self.loaded_memory);
         known.filter.contains(value, known.loaded.insert(Stored::open::<Context>(whole)?))
     }
 
@@ -110,7 +103,13 @@ impl Cache {
 fn contains(call: Call) -> Result<Option<bool>> {
     let Some(value) = call.hashed(1)? else { return Ok(None) };
     let cache = call.cached(|memory| {
-        Ok(Cache { known: Vec::new_in(memory), loaded_bytes: 0, loaded_memory: memory.child(), last_in_memory: None })
+        Ok(Cache {
+            known: Vec::new_in(memory),
+            last_loaded: None,
+            loaded_bytes: 0,
+            loaded_memory: memory.child(),
+            last_in_memory: None,
+        })
     })?;
     match call.toasted(0) {
         Some(toasted) => cache.probe_toasted(toasted, value).map(Some),
@@ -118,8 +117,15 @@ fn contains(call: Call) -> Result<Option<bool>> {
     }
 }
 
+#[inline(always)]
+fn probe_last_loaded(call: Call) -> Option<Datum> {
+    let (id, filter, stored) = call.already_cached::<Cache>()?.last_loaded.as_mut()?;
+    let value = call.hashed_in_place(1).filter(|_| call.toasted(0).is_some_and(|toasted| toasted.id == *id))?;
+    filter.contains(value, stored).ok().map(Datum::from)
+}
+
 sql_function! {
-    fn bloom_contains(call) {
+    fn bloom_contains(call) unless [probe_last_loaded] {
         Ok(contains(call)?.into_datum())
     }
 }

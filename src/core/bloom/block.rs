@@ -11,10 +11,10 @@ pub fn index_of(hash: u64, blocks: u64) -> u64 {
     ((u128::from(hash) * u128::from(blocks)) >> 64) as u64
 }
 
-/// Calls `visit` with the byte and the mask of each of a key's bits.
+/// Calls `visit` with the word and the bit of each of a key's bits.
 /// They come from all 64 bits of the hash, mixed anew for every seven, so that they are independent of the block.
 #[inline(always)]
-fn for_each_bit(hash: u64, probes: u8, mut visit: impl FnMut(usize, u8)) {
+fn for_each_bit(hash: u64, probes: u8, mut visit: impl FnMut(usize, u32)) {
     const STEP: u64 = 0x9E37_79B9_7F4A_7C15;
     const MULTIPLIER: u64 = 0xD6E8_FEB8_6659_FD93;
     let (mut seed, mut remaining) = (hash, probes);
@@ -23,7 +23,7 @@ fn for_each_bit(hash: u64, probes: u8, mut visit: impl FnMut(usize, u8)) {
         let product = u128::from(seed ^ seed >> 32) * u128::from(MULTIPLIER);
         let mut bits = product as u64 ^ (product >> 64) as u64;
         for _ in 0..remaining.min(7) {
-            visit(bits as usize % BLOCK_BITS / 8, 1 << (bits % 8));
+            visit(bits as usize % BLOCK_BITS / 64, bits as u32 % 64);
             bits >>= 9;
         }
         remaining = remaining.saturating_sub(7);
@@ -33,19 +33,20 @@ fn for_each_bit(hash: u64, probes: u8, mut visit: impl FnMut(usize, u8)) {
 /// Returns whether a bit changed.
 #[inline(always)]
 pub fn insert(block: &mut Block, hash: u64, probes: u8) -> bool {
-    let mut changed = 0;
-    for_each_bit(hash, probes, |byte, mask| {
-        changed |= !block[byte] & mask;
-        block[byte] |= mask;
+    let (words, mut all_set) = (block.as_chunks_mut().0, 1);
+    for_each_bit(hash, probes, |word, bit| {
+        let before = u64::from_le_bytes(words[word]);
+        all_set &= before >> bit;
+        words[word] = (before | 1 << bit).to_le_bytes();
     });
-    changed != 0
+    all_set == 0
 }
 
 #[inline(always)]
 pub fn contains(block: &Block, hash: u64, probes: u8) -> bool {
-    let mut missing = 0;
-    for_each_bit(hash, probes, |byte, mask| missing |= !block[byte] & mask);
-    missing == 0
+    let (words, mut all_set) = (block.as_chunks().0, 1);
+    for_each_bit(hash, probes, |word, bit| all_set &= u64::from_le_bytes(words[word]) >> bit);
+    all_set == 1
 }
 
 #[inline(always)]

@@ -117,7 +117,7 @@ impl<M: Memory> Bloom<M> {
                 .hint("It came from an aggregate over no rows. Merge it into bloom_empty(capacity, fp_rate) first."));
         }
         self.identity.admit(value.identity)?;
-        if self.pending.push(key(value)) {
+        while !self.pending.try_push(key(value)) {
             self.flush();
         }
         Ok(())

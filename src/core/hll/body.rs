@@ -36,10 +36,10 @@ impl<M: Memory> Body<M> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, tokens: &[Token], rule: Rule) {
         match self {
-            Self::Dense(registers) => tokens.iter().for_each(|&token| token::apply(token, registers, rule.top_rank)),
+            Self::Dense(registers) => token::apply(tokens, registers, rule.top_rank),
             Self::List(set) => {
                 set.reserve(tokens.len());
                 tokens.iter().for_each(|&token| set.insert(token));
@@ -50,21 +50,13 @@ impl<M: Memory> Body<M> {
 
     #[inline]
     pub fn add_stored(&mut self, payload: &[u8], count: usize, rule: Rule) -> Result<()> {
-        match self {
-            Self::Dense(registers) => {
-                let registers = &mut registers[..];
-                vectorized(
-                    #[inline(always)]
-                    || list::decode(payload, count, |token| token::apply(token, registers, rule.top_rank)),
-                )
-            }
-            Self::List(set) => {
-                set.reserve(count);
-                list::decode(payload, count, |token| set.insert(token))?;
-                self.settle(rule);
-                Ok(())
-            }
-        }
+        vectorized(
+            #[inline(always)]
+            move || match self {
+                Self::Dense(registers) => list::apply(payload, count, registers, rule.top_rank),
+                Self::List(_) => list::decode(payload, count, |tokens| self.add(tokens, rule)),
+            },
+        )
     }
 
     /// Turns dense if the list is too long for the precision.

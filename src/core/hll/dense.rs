@@ -5,7 +5,7 @@
 
 use super::estimate::Histogram;
 use super::max_rank;
-use crate::bits::word_at;
+use crate::bits::{Ones, word_at};
 use crate::cpu::vectorized;
 use crate::memory::filled;
 use crate::{Append, Error, Memory, Result, Vec};
@@ -60,17 +60,21 @@ pub fn encode<M: Memory>(registers: &[u8], memory: M) -> (u8, Vec<u8, M>) {
         #[inline(always)]
         || {
             write_planes(registers, base, planes);
-            let mut written = 0;
-            Planes::of(planes).for_each_escape(|register| {
-                let rank = registers[register];
-                let offset = (rank + RANKS_BELOW).wrapping_sub(base);
-                let nibble = if offset < RANKS_BELOW { offset } else { (offset - ESCAPE).min(WHOLE_BYTE) };
-                if nibble == WHOLE_BYTE {
-                    whole_bytes.push(rank);
-                }
-                nibbles[written / 2] |= nibble << (written % 2 * 4);
-                written += 1;
-            });
+            Planes::of(planes).with_escapes(
+                escapes,
+                #[inline(always)]
+                |escaped| {
+                    for (written, &register) in escaped.iter().enumerate() {
+                        let rank = registers[register as usize];
+                        let offset = (rank + RANKS_BELOW).wrapping_sub(base);
+                        let nibble = if offset < RANKS_BELOW { offset } else { (offset - ESCAPE).min(WHOLE_BYTE) };
+                        if nibble == WHOLE_BYTE {
+                            whole_bytes.push(rank);
+                        }
+                        nibbles[written / 2] |= nibble << (written % 2 * 4);
+                    }
+                },
+            );
         },
     );
     payload.append_slice(&whole_bytes);
@@ -116,21 +120,18 @@ impl<'a> Planes<'a> {
         }
     }
 
-    /// Calls `visit` with the index of each escaped register, in the order of the planes' bits.
+    /// Lends `read` the index of each of the `count` escaped registers, in the order of the planes' bits.
     #[inline(always)]
-    fn for_each_escape(self, mut visit: impl FnMut(usize)) {
-        let len = self.0[0].len();
+    fn with_escapes<R>(self, count: usize, read: impl FnOnce(&[u32]) -> R) -> R {
+        let mut ones = Ones::with_room(count);
         self.for_each_word(
             #[inline(always)]
-            |offset, [one, two, four]| {
-                let mut escaped = one & two & four;
-                while escaped != 0 {
-                    let bit = escaped.trailing_zeros() as usize;
-                    visit(bit % 8 * len + offset + bit / 8);
-                    escaped &= escaped - 1;
-                }
-            },
+            |offset, [one, two, four]| ones.push::<6>(offset * 8, one & two & four),
         );
+        let escapes = ones.exactly(count).expect("the escapes were counted");
+        let stripe_shift = self.0[0].len().trailing_zeros();
+        escapes.iter_mut().for_each(|bit| *bit = (*bit % 8) << stripe_shift | (*bit / 8));
+        read(escapes)
     }
 }
 
@@ -161,26 +162,29 @@ impl<'a> Dense<'a> {
         Ok(Self { planes, base, max_rank, escapes, nibbles, whole_bytes })
     }
 
-    /// Returns a reader of the escaped ranks, in order. One that does not decode reads as `u8::MAX` or another rank
-    /// above the highest.
+    /// The escaped ranks, in order.
     #[inline(always)]
-    fn escaped_ranks(&self) -> impl FnMut() -> u8 {
-        let rank_of: [u8; 16] = std::array::from_fn(|nibble| {
-            let above = if nibble as u8 >= RANKS_BELOW { ESCAPE } else { 0 };
-            (self.base + nibble as u8 + above).wrapping_sub(RANKS_BELOW)
-        });
-        let (nibbles, mut whole_bytes, mut read) = (self.nibbles, self.whole_bytes.iter(), 0);
-        #[inline(always)]
-        move || {
-            let nibble = nibbles[read / 2] >> (read % 2 * 4) & 15;
-            read += 1;
-            if nibble == WHOLE_BYTE { *whole_bytes.next().unwrap_or(&u8::MAX) } else { rank_of[usize::from(nibble)] }
+    fn escaped_ranks<M: Memory>(&self, memory: M) -> Result<Vec<u8, M>> {
+        let lowest = self.base.wrapping_sub(RANKS_BELOW);
+        let rank_of = |nibble: u8| lowest.wrapping_add(if nibble < RANKS_BELOW { nibble } else { nibble + ESCAPE });
+        let mut ranks = filled(0, self.nibbles.len() * 2, memory);
+        for (pair, &byte) in ranks.as_chunks_mut().0.iter_mut().zip(self.nibbles) {
+            *pair = [rank_of(byte & 15), rank_of(byte >> 4)];
         }
+        ranks.truncate(self.escapes);
+        if !self.whole_bytes.is_empty() {
+            let placeholders = ranks.iter_mut().filter(|rank| **rank == rank_of(WHOLE_BYTE));
+            placeholders.zip(self.whole_bytes).for_each(|(rank, &whole)| *rank = whole);
+        }
+        if ranks.iter().fold(0, |highest, &rank| rank.max(highest)) > self.max_rank {
+            return Err(damaged());
+        }
+        Ok(ranks)
     }
 
     /// Raises each of `registers` to the stored one.
-    pub fn merge_into(&self, registers: &mut [u8]) -> Result<()> {
-        let highest = vectorized(
+    pub fn merge_into<M: Memory>(&self, registers: &mut [u8], memory: M) -> Result<()> {
+        vectorized(
             #[inline(always)]
             || {
                 let ([ones, twos, fours], base) = (self.planes.0, self.base);
@@ -192,19 +196,22 @@ impl<'a> Dense<'a> {
                         *register = (*register).max(if code == ESCAPE { 0 } else { base + code });
                     }
                 }
-                let (mut next_rank, mut highest) = (self.escaped_ranks(), 0);
-                self.planes.for_each_escape(|register| {
-                    let rank = next_rank();
-                    highest = highest.max(rank);
-                    registers[register] = registers[register].max(rank);
-                });
-                highest
+                let ranks = self.escaped_ranks(memory)?;
+                self.planes.with_escapes(
+                    self.escapes,
+                    #[inline(always)]
+                    |escaped| {
+                        for (&register, &rank) in escaped.iter().zip(&ranks) {
+                            registers[register as usize] = registers[register as usize].max(rank);
+                        }
+                    },
+                );
+                Ok(())
             },
-        );
-        if highest > self.max_rank { Err(damaged()) } else { Ok(()) }
+        )
     }
 
-    pub fn histogram(&self) -> Result<Histogram> {
+    pub fn histogram<M: Memory>(&self, memory: M) -> Result<Histogram> {
         let mut counts = [0; ESCAPE as usize];
         vectorized(
             #[inline(always)]
@@ -221,10 +228,7 @@ impl<'a> Dense<'a> {
 
         let mut histogram = Histogram::default();
         histogram.0[usize::from(self.base)..][..counts.len()].copy_from_slice(&counts);
-        let (possible, mut next_rank) = (&mut histogram.0[..=usize::from(self.max_rank)], self.escaped_ranks());
-        for _ in 0..self.escapes {
-            *possible.get_mut(usize::from(next_rank())).ok_or_else(damaged)? += 1;
-        }
+        self.escaped_ranks(memory)?.iter().for_each(|&rank| histogram.0[usize::from(rank)] += 1);
         Ok(histogram)
     }
 }

@@ -48,25 +48,68 @@ pub fn encode<M: Memory>(sorted: &[Token], memory: M) -> Vec<u8, M> {
     payload
 }
 
-/// Calls `visit` with each of `count` tokens, in order.
+/// Lends the `count` tokens, in order, to `read`.
 #[inline(always)]
-pub fn decode(payload: &[u8], count: usize, mut visit: impl FnMut(Token)) -> Result<()> {
+pub fn decode(payload: &[u8], count: usize, read: impl FnOnce(&[Token])) -> Result<()> {
     let Sections { low_width, low_bytes, high_bytes } = Sections::of(count);
-    let ranks = payload.get(low_bytes + high_bytes..).ok_or_else(damaged)?;
-    let mut highs = Ones::of(&payload[low_bytes..]);
-    let mut rank_ends = Ones::of(ranks);
-    let mut rank_start = 0;
-    for index in 0..count {
-        let high = highs.next().ok_or_else(damaged)? - index;
-        let rank_end = rank_ends.next().ok_or_else(damaged)? + 1;
-        let rank = rank_end - std::mem::replace(&mut rank_start, rank_end);
-        if high >> (KEY_BITS - low_width) != 0 || rank > MAX_RANK as usize {
-            return Err(damaged());
-        }
-        let low = bits::read(payload, index * low_width as usize, low_width);
-        visit(token::new((high as u32) << low_width | low, rank as u32));
+    let mut ones = Ones::with_room(2 * count);
+    for offset in (low_bytes..payload.len()).step_by(8) {
+        ones.push::<8>((offset - low_bytes) * 8, bits::word_at(payload, offset));
     }
+    let (tokens, rank_ends) = ones.exactly(2 * count).ok_or_else(damaged)?.split_at_mut(count);
+
+    let (mut previous_end, mut any_high, mut highest_rank) = ((high_bytes as u32 * 8).wrapping_sub(1), 0, 0);
+    for (index, (token, &rank_end)) in tokens.iter_mut().zip(&*rank_ends).enumerate() {
+        let high = *token - index as u32;
+        let rank = rank_end.wrapping_sub(std::mem::replace(&mut previous_end, rank_end));
+        any_high |= high;
+        highest_rank = highest_rank.max(rank.wrapping_sub(1));
+        *token = token::new(high << low_width, rank);
+    }
+    if any_high >> (KEY_BITS - low_width) != 0 || highest_rank >= MAX_RANK {
+        return Err(damaged());
+    }
+    for (index, token) in tokens.iter_mut().enumerate() {
+        *token |= token::new(bits::read(payload, index * low_width as usize, low_width), 0);
+    }
+    read(tokens);
     Ok(())
+}
+
+/// Applies the `count` tokens to `registers`.
+#[inline(always)]
+pub fn apply(payload: &[u8], count: usize, registers: &mut [u8], top_rank: u8) -> Result<()> {
+    if try_apply_from_low_bits(payload, count, registers).is_some() {
+        return Ok(());
+    }
+    decode(
+        payload,
+        count,
+        #[inline(always)]
+        |tokens| token::apply(tokens, registers, top_rank),
+    )
+}
+
+/// In a short list a token's low bits nearly always settle its rank, so the other sections can mostly stay unread.
+/// It may give up part way; applying a token twice does no harm.
+#[inline(always)]
+fn try_apply_from_low_bits(payload: &[u8], count: usize, registers: &mut [u8]) -> Option<()> {
+    let Sections { low_width, low_bytes, .. } = Sections::of(count);
+    let (precision, index_mask) = (registers.len().trailing_zeros() % 32, registers.len().checked_sub(1)?);
+    if low_width < precision + 5 || count > 256 {
+        return None;
+    }
+    let highs = payload.get(low_bytes..)?;
+    for index in 0..count {
+        let mut key = bits::read(payload, index * low_width as usize, low_width);
+        if key >> precision == 0 {
+            let high = bits::select(highs, index as u32)? - index as u32;
+            key |= Some(high).filter(|high| (1..1 << (KEY_BITS - low_width)).contains(high))? << low_width;
+        }
+        let register = &mut registers[key as usize & index_mask];
+        *register = ((key >> precision).trailing_zeros() as u8 + 1).max(*register);
+    }
+    Some(())
 }
 
 #[cold]

@@ -43,10 +43,12 @@ pub const fn most_tokens(precision: u8) -> usize {
     (1 << precision) / 8
 }
 
+/// What each add reads comes first, in one cache line.
+#[repr(C)]
 pub struct Hll<M: Memory> {
     identity: Identity,
     precision: u8,
-    pending: Pending<Token, 16>,
+    pending: Pending<Token, 48>,
     body: Body<M>,
 }
 
@@ -68,21 +70,26 @@ impl<M: Memory> Hll<M> {
 
     #[inline(always)]
     pub fn add(&mut self, value: Hashed) -> Result<()> {
-        if self.identity != value.identity {
-            self.admit_first(value.identity)?;
-        }
-        if self.pending.push(token::of_hash(value.hash)) {
-            self.flush();
-        }
-        Ok(())
+        if self.try_buffer(value) { Ok(()) } else { self.make_room_for(value) }
+    }
+
+    /// Adds the value if that needs no allocation and cannot fail, as for most values. Returns whether it did.
+    #[inline(always)]
+    pub fn try_buffer(&mut self, value: Hashed) -> bool {
+        self.identity == value.identity && self.pending.try_push(token::of_hash(value.hash))
     }
 
     #[inline(never)]
-    fn admit_first(&mut self, identity: Identity) -> Result<()> {
+    fn make_room_for(&mut self, value: Hashed) -> Result<()> {
         if self.precision == UNSET {
             self.precision = DEFAULT_PRECISION;
         }
-        self.identity.admit(identity)
+        self.identity.admit(value.identity)?;
+        if !self.try_buffer(value) {
+            self.flush();
+            self.try_buffer(value);
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -93,7 +100,10 @@ impl<M: Memory> Hll<M> {
     #[inline(never)]
     fn flush(&mut self) {
         let rule = self.rule();
-        self.body.add(self.pending.take(), rule);
+        let tokens = self.pending.take();
+        if !tokens.is_empty() {
+            self.body.add(tokens, rule);
+        }
     }
 
     pub fn summary(&mut self) -> Summary {
@@ -163,11 +173,12 @@ impl<M: Memory> Sketch<M> for Hll<M> {
         if !self.admit(stored::precision(header)?, header.identity)? {
             return Ok(());
         }
-        let (payload, rule) = (stored.payload(self.body.memory()), self.rule());
+        let (memory, rule) = (self.body.memory(), self.rule());
+        let payload = stored.payload(memory);
         match header.layout {
             Layout::HllList { tokens, .. } => self.body.add_stored(&payload, tokens as usize, rule),
             Layout::HllDense { precision, base } => {
-                Dense::open(&payload, precision, base)?.merge_into(self.body.registers(rule))
+                Dense::open(&payload, precision, base)?.merge_into(self.body.registers(rule), memory)
             }
             other => Err(other.is_not("hll")),
         }

@@ -8,7 +8,7 @@ use crate::header::{Header, Layout};
 use crate::{Error, Memory, Result};
 
 /// The precision of a stored hll whose header makes sense.
-#[inline]
+#[inline(always)]
 pub fn precision(header: &Header) -> Result<u8> {
     let is_empty = header.identity == Identity::NONE;
     match header.layout {
@@ -35,7 +35,7 @@ impl Summary {
         match stored.head.header.layout {
             Layout::HllDense { base, .. } => Ok(Self::Dense {
                 precision,
-                histogram: Dense::open(&stored.payload(memory), precision, base)?.histogram()?,
+                histogram: Dense::open(&stored.payload(memory), precision, base)?.histogram(memory)?,
             }),
             Layout::HllList { tokens, .. } => Ok(Self::List { tokens: tokens as usize }),
             other => Err(other.is_not("hll")),

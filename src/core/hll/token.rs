@@ -29,18 +29,24 @@ pub fn rank(token: Token) -> u32 {
     token & ((1 << RANK_BITS) - 1)
 }
 
-/// Raises the register that `token` falls in. `top_rank` stands for a hash whose bits above the index are all zero.
+/// Raises the register that each token falls in. `top_rank` stands for a hash with no bit set above the index.
 #[inline(always)]
-pub fn apply(token: Token, registers: &mut [u8], top_rank: u8) {
-    let precision = registers.len().trailing_zeros();
-    let above_index = key(token) >> precision;
-    let rank = match (above_index, rank(token)) {
-        (0, MAX_RANK) => top_rank,
-        (0, rank) => (KEY_BITS - precision + rank) as u8,
-        _ => above_index.trailing_zeros() as u8 + 1,
-    };
-    let register = &mut registers[key(token) as usize & (registers.len() - 1)];
-    *register = rank.max(*register);
+pub fn apply(tokens: &[Token], registers: &mut [u8], top_rank: u8) {
+    let Some(index_mask) = registers.len().checked_sub(1) else { return };
+    let precision = registers.len().trailing_zeros() % 32;
+    for &token in tokens {
+        let rank = match (key(token) >> precision, rank(token)) {
+            (0, rank) => rank_past_key(rank, precision, top_rank),
+            (above_index, _) => above_index.trailing_zeros() as u8 + 1,
+        };
+        let register = &mut registers[key(token) as usize & index_mask];
+        *register = rank.max(*register);
+    }
+}
+
+#[cold]
+fn rank_past_key(rank: u32, precision: u32, top_rank: u8) -> u8 {
+    if rank == MAX_RANK { top_rank } else { (KEY_BITS - precision + rank) as u8 }
 }
 
 /// How many of `values` distinct values are expected to share a token with another.

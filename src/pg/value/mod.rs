@@ -66,17 +66,38 @@ impl ValueHasher {
     /// `datum` is a value of this hasher's type, and not NULL.
     #[inline(always)]
     pub unsafe fn hash(&mut self, datum: Datum) -> Result<Hashed> {
+        // SAFETY: by this function's contract.
+        unsafe { self.hash_in_place(datum).map_or_else(|| self.hash_encoded(datum), Ok) }
+    }
+
+    /// The hash of a value that is its own encoding. It never allocates or fails.
+    ///
+    /// # Safety
+    /// As for `hash`.
+    #[inline(always)]
+    pub unsafe fn hash_in_place(&self, datum: Datum) -> Option<Hashed> {
         // SAFETY: by this function's contract, and each form matches its type.
-        unsafe {
-            let hash = match self.encoder.form {
+        let hash = unsafe {
+            match self.encoder.form {
                 Form::Word { unused_bits } => xxh3(&word(datum, unused_bits)),
-                Form::Bytes => xxh3(varlena::bytes(datum)),
+                Form::Bytes => xxh3(varlena::in_place(datum)?),
                 Form::Uuid => xxh3(uuid(datum)),
+                _ => return None,
+            }
+        };
+        Some(Hashed { hash, identity: Identity::plain(self.class) })
+    }
+
+    #[inline(never)]
+    unsafe fn hash_encoded(&mut self, datum: Datum) -> Result<Hashed> {
+        // SAFETY: as for `hash`.
+        let hash = unsafe {
+            match self.encoder.form {
                 Form::Hashed => return Ok(datum.cast_mut_ptr::<Hashed>().read_unaligned()),
                 _ => xxh3(self.canonical(datum)?),
-            };
-            Ok(Hashed { hash, identity: Identity::plain(self.class) })
-        }
+            }
+        };
+        Ok(Hashed { hash, identity: Identity::plain(self.class) })
     }
 
     /// # Safety
