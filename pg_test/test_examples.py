@@ -1,0 +1,65 @@
+"""The demo and the retail example, run as a user runs them."""
+
+import gzip
+import re
+import subprocess
+
+import pytest
+
+from harness import retail
+from harness.cluster import ROOT
+
+HEADER = "InvoiceNo,StockCode,Description,Quantity,InvoiceDate,UnitPrice,CustomerID,Country\n"
+
+
+def throwaway(*command):
+    return subprocess.run([ROOT / "scripts/throwaway.sh", *command], capture_output=True, text=True)
+
+
+def printed_rows(done):
+    assert done.returncode == 0, done.stderr
+    return [[cell.strip() for cell in line.split("|")] for line in done.stdout.splitlines() if " | " in line]
+
+
+def row_after(rows, *heading):
+    return next(below for above, below in zip(rows, rows[1:], strict=False) if tuple(above[: len(heading)]) == heading)
+
+
+def test_the_demo_prints_estimates_beside_exact_counts_and_cleans_up():
+    steps = [f"--file={step}" for step in sorted(ROOT.glob("examples/demo/*.sql"))]
+    done = throwaway("psql", "-Xq", "-vON_ERROR_STOP=1", *steps, "-c", r"\echo server in :HOST")
+    rows = printed_rows(done)
+
+    _, exact, estimate, *_ = row_after(rows, "question", "exact", "estimate")
+    assert int(exact) > 500_000 and int(estimate) == pytest.approx(int(exact), rel=0.025)
+    _, _, missed, flagged = row_after(rows, "names", "bytes")
+    assert int(missed) == 0 and 0 < int(flagged) <= 1000
+    assert not (ROOT / re.search(r"server in (\S+)", done.stdout)[1]).parent.exists()
+
+
+@pytest.mark.skipif(not retail.DATA.exists(), reason="the retail data is not there; RETAIL_DATA names it")
+def test_the_retail_example_reconciles_with_the_published_figures():
+    rows = printed_rows(throwaway(ROOT / "examples/retail/run.sh", retail.DATA))
+
+    groups, lines, customers, about_customers, invoices, about_invoices = map(int, row_after(rows, "groups", "lines"))
+    assert (groups, lines, customers, invoices) == (1716, 541_909, 4372, 25_900)
+    assert (about_customers, about_invoices) == pytest.approx((4372, 25_900), rel=0.02)
+    grains = {(row[0], row[1]): row[2:] for row in rows if row[0] in ("day", "month", "country") and len(row) == 6}
+    for measure in "customers", "invoices":
+        assert grains["day", measure] == ["305", "305", "305", "0.00%"]
+        assert (grains["month", measure][0], grains["country", measure][0]) == ("13", "38")
+        assert all(float(grains[grain, measure][3].rstrip("%")) < 2 for grain in ("month", "country"))
+
+
+@pytest.mark.parametrize(
+    "text, complaint",
+    [
+        (HEADER + "1,A,mug,2,01/02/2011 10:00,1.5,7.0,France\n", "01/02/2011"),
+        (HEADER.replace("InvoiceNo,StockCode", "StockCode,InvoiceNo"), "column name mismatch"),
+    ],
+)
+def test_the_retail_example_refuses_a_file_that_it_could_misread(tmp_path, text, complaint):
+    path = tmp_path / "odd name.csv.gz"
+    path.write_bytes(gzip.compress(text.encode()))
+    done = throwaway(ROOT / "examples/retail/run.sh", path)
+    assert done.returncode != 0 and complaint in done.stderr
