@@ -135,7 +135,7 @@ unsafe fn delegate(fcinfo: pg_sys::FunctionCallInfo, enter: fn(Call) -> Saved) -
     let mut saved = None;
     // SAFETY: by this function's contract. An error jumps over this frame, which holds nothing to drop.
     unsafe {
-        Call::answer(fcinfo, |call| {
+        Call::new(fcinfo).answer(|call| {
             saved = Some(enter(call));
             Ok(Some(Datum::null()))
         });
