@@ -2,6 +2,7 @@
 
 #[macro_use]
 mod pg;
+mod filter;
 mod rollup;
 mod types;
 

@@ -1,0 +1,89 @@
+//! Functions that report on a filter, for its table's owner and for monitoring roles.
+
+mod info;
+mod verify;
+
+use pgrx::PgSqlErrorCode;
+use pgrx::pg_sys::{self, Datum, Oid};
+
+use super::relation::{Relation, no_such_index};
+use super::storage::Storage;
+use super::sys::children;
+use crate::pg::call::Call;
+use crate::pg::error::raise_with;
+
+/// An index with pages of its own, and its table.
+struct Filter {
+    table: Relation,
+    index: Relation,
+}
+
+impl Filter {
+    fn storage(&self) -> Storage {
+        // SAFETY: `each_filter` opened a filter with storage, and keeps it open.
+        unsafe { Storage::new(self.index.0) }
+    }
+}
+
+/// The result of a set-returning function.
+struct Rows(*mut pg_sys::ReturnSetInfo);
+
+impl Rows {
+    /// # Safety
+    /// `row` has the types that the install script declares.
+    unsafe fn push<const N: usize>(&self, row: [Option<Datum>; N]) {
+        let mut nulls = row.map(|value| value.is_none());
+        let mut values = row.map(|value| value.unwrap_or(Datum::null()));
+        // SAFETY: `each_filter` set the result up.
+        unsafe {
+            let (store, columns) = ((*self.0).setResult, (*self.0).setDesc);
+            assert_eq!((*columns).natts as usize, N, "the install script declares other columns");
+            pg_sys::tuplestore_putvalues(store, columns, values.as_mut_ptr(), nulls.as_mut_ptr());
+        }
+    }
+}
+
+/// Reports on the index in the call's first argument, or on each of its partitions.
+fn each_filter(call: &Call, report: fn(&Filter, &Rows)) {
+    // SAFETY: the install script declares a function that returns a table.
+    let rows = unsafe {
+        pg_sys::InitMaterializedSRF(call.raw(), 0);
+        Rows((*call.raw()).resultinfo.cast())
+    };
+    let named = Oid::from(call.required(0).value() as u32);
+    let (table, index) = Relation::open_filter(named).unwrap_or_else(|| no_such_index(named));
+    check_privilege(&table, &index);
+    descend(Filter { table, index }, &|filter| report(filter, &rows));
+}
+
+fn descend(filter: Filter, report: &dyn Fn(&Filter)) {
+    if filter.index.kind() == pg_sys::RELKIND_PARTITIONED_INDEX {
+        // Tables are locked before their indexes.
+        children(filter.table.oid());
+        for (table, index) in children(filter.index.oid()).into_iter().filter_map(Relation::open_filter) {
+            descend(Filter { table, index }, report);
+        }
+    } else if filter.index.is_within_reach() {
+        report(&filter);
+    } else {
+        raise_with(
+            PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED,
+            format!("the pages of index \"{}\" cannot be read from here", filter.index.name()),
+            "Inspect an unlogged index on the primary, and a temporary one in its own session.",
+        );
+    }
+}
+
+/// SELECT is not enough: whether an insert raises the count of keys tells if a deleted or hidden
+/// row had the same one.
+fn check_privilege(table: &Relation, index: &Relation) {
+    let trusted = [table.class().relowner, Oid::from(pg_sys::ROLE_PG_STAT_SCAN_TABLES)];
+    // SAFETY: catalog look-ups by value.
+    if !trusted.iter().any(|&role| unsafe { pg_sys::has_privs_of_role(pg_sys::GetUserId(), role) }) {
+        raise_with(
+            PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE,
+            format!("permission denied to inspect index \"{}\"", index.name()),
+            "Ask as the owner of its table, or as a member of pg_stat_scan_tables.",
+        );
+    }
+}

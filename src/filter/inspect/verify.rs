@@ -1,0 +1,159 @@
+//! `bloom_filter_verify`: a row for each damaged place, going on past every one.
+
+use std::panic::AssertUnwindSafe;
+
+use pgrx::pg_sys::panic::CaughtError;
+use pgrx::{IntoDatum, PgSqlErrorCode, PgTryBuilder, pg_sys};
+
+use super::{Filter, Rows, each_filter};
+use crate::filter::layout::{Mismatch, PAGE_BYTES, Page, Place, SLOTS, Seal, stored_crc};
+use crate::filter::meta::{FORMAT_VERSION, Meta, Unreadable};
+use crate::filter::storage::Storage;
+
+sql_function! {
+    fn bloom_filter_verify(call) {
+        each_filter(&call, verify);
+        Ok(None)
+    }
+}
+
+struct Damage {
+    failure: &'static str,
+    mismatch: Option<Mismatch>,
+    detail: String,
+}
+
+impl Damage {
+    fn checksum(mismatch: Mismatch) -> Damage {
+        let detail = format!("checksum mismatch in {}", mismatch.place);
+        Damage { failure: "checksum", mismatch: Some(mismatch), detail }
+    }
+
+    fn decode(detail: impl Into<String>) -> Damage {
+        Damage { failure: "decode", mismatch: None, detail: detail.into() }
+    }
+
+    fn report(self, filter: &Filter, block: u32, rows: &Rows) {
+        let slot = match self.mismatch {
+            Some(Mismatch { place: Place::Slot(slot), .. }) => Some(slot as i32),
+            _ => None,
+        };
+        let row = [
+            filter.index.oid().into_datum(),
+            i64::from(block).into_datum(),
+            slot.into_datum(),
+            self.failure.into_datum(),
+            self.mismatch.as_ref().map(|crcs| i64::from(crcs.stored)).into_datum(),
+            self.mismatch.as_ref().map(|crcs| i64::from(crcs.computed)).into_datum(),
+            self.detail.into_datum(),
+        ];
+        // SAFETY: these are the declared columns. The row is copied, so its text can go.
+        unsafe {
+            rows.push(row);
+            [row[3], row[6]].into_iter().flatten().for_each(|text| pg_sys::pfree(text.cast_mut_ptr()));
+        }
+    }
+}
+
+fn verify(filter: &Filter, rows: &Rows) {
+    // Until a concurrent build has written its pages, nothing reads or writes them.
+    if !filter.index.index_row().is_some_and(|row| row.indisready) {
+        return;
+    }
+    let storage = filter.storage();
+    let meta = fetch(storage, 0).and_then(|page| read_meta(&page));
+    // Read after the meta page, the length covers all that it lists, even during growth.
+    let length = filter.index.pages();
+    let (mut salt, end) = match meta {
+        Ok(meta) => (Some(meta.salt()), meta.prepared),
+        Err(damage) => {
+            let is_newer = damage.failure == "version";
+            damage.report(filter, 0, rows);
+            (None, if is_newer { 0 } else { length })
+        }
+    };
+    for block in 1..end.min(length) {
+        pgrx::check_for_interrupts!();
+        let found = match fetch(storage, block) {
+            Ok(page) => {
+                salt = salt.or_else(|| infer_salt(&page, block));
+                check_filter_page(&page, Seal { block, salt: salt.unwrap_or(0) })
+            }
+            Err(damage) => vec![damage],
+        };
+        found.into_iter().for_each(|damage| damage.report(filter, block, rows));
+    }
+    if length < end {
+        let detail = format!("the file is cut short: blocks {length} to {} are missing", end - 1);
+        Damage::decode(detail).report(filter, length, rows);
+    }
+}
+
+fn read_meta(page: &Page) -> Result<Meta, Damage> {
+    let bytes = Seal::META.read(page, Place::Meta).map_err(Damage::checksum)?;
+    check_header(page)?;
+    Meta::decode(bytes).map_err(|why| match why {
+        Unreadable::Nonsense => Damage::decode("the meta page does not decode"),
+        Unreadable::Version(version) => Damage {
+            failure: "version",
+            mismatch: None,
+            detail: format!("format version {version} is newer than {FORMAT_VERSION}"),
+        },
+    })
+}
+
+fn check_filter_page(page: &Page, seal: Seal) -> Vec<Damage> {
+    let mismatches = Place::on_filter_page().filter_map(|place| seal.read(page, place).err());
+    let mut found: Vec<_> = mismatches.map(Damage::checksum).collect();
+    if found.len() > SLOTS {
+        found.truncate(1);
+        found[0].detail = "every checksum fails: the page is zeroed, overwritten or misplaced".into();
+    } else {
+        found.extend(check_header(page).err());
+    }
+    found
+}
+
+/// No CRC covers the header, but WAL replay would zero any gap that it claims.
+fn check_header(page: &Page) -> Result<(), Damage> {
+    // SAFETY: a page starts with its header, in which any bits are valid.
+    let header = unsafe { page.as_ptr().cast::<pg_sys::PageHeaderData>().read_unaligned() };
+    let bounds = [header.pd_lower, header.pd_upper, header.pd_special].map(usize::from);
+    if bounds == [PAGE_BYTES; 3] { Ok(()) } else { Err(Damage::decode("the page header is wrong")) }
+}
+
+/// With the meta page lost, the salt is the one that most of a page's CRCs agree on.
+fn infer_salt(page: &Page, block: u32) -> Option<u32> {
+    let unsalted = Seal { block, salt: 0 };
+    let implied = |place: Place| stored_crc(page, place) ^ unsalted.crc(place, &page[place.bytes()]);
+    let salts: Vec<u32> = Place::on_filter_page().map(implied).collect();
+    salts.iter().copied().find(|salt| salts.iter().filter(|&other| other == salt).count() > SLOTS / 2)
+}
+
+/// Copies a page in a subtransaction, so as to outlive PostgreSQL's refusal to read it.
+fn fetch(storage: Storage, block: u32) -> Result<Box<Page>, Damage> {
+    let storage = AssertUnwindSafe(storage);
+    // SAFETY: the subtransaction ends on either path, and the caller's state is put back.
+    unsafe {
+        let (memory, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
+        pg_sys::BeginInternalSubTransaction(std::ptr::null());
+        let copy = PgTryBuilder::new(|| Ok(Box::new(*(*storage).share(Seal { block, salt: 0 }).unchecked())))
+            .catch_others(|error| Err(error))
+            .execute();
+        match copy {
+            Ok(_) => pg_sys::ReleaseCurrentSubTransaction(),
+            Err(_) => pg_sys::RollbackAndReleaseCurrentSubTransaction(),
+        }
+        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (memory, owner);
+        copy.map_err(|error| match &error {
+            CaughtError::PostgresError(report) | CaughtError::ErrorReport(report)
+                if UNREADABLE.contains(&report.sql_error_code()) =>
+            {
+                Damage::decode(report.message())
+            }
+            _ => error.rethrow(),
+        })
+    }
+}
+
+const UNREADABLE: [PgSqlErrorCode; 2] = [PgSqlErrorCode::ERRCODE_DATA_CORRUPTED, PgSqlErrorCode::ERRCODE_IO_ERROR];

@@ -1,0 +1,86 @@
+//! A table and its descendants, and whether their storage is newer than the caller's snapshot.
+//!
+//! Under READ COMMITTED a plain query locks its table and then takes its snapshot. A function gets
+//! them the other way round, so after waiting out an ALTER TABLE that rewrites the table, or a
+//! TRUNCATE and reload, its snapshot would see no rows at all.
+
+use pgrx::PgSqlErrorCode;
+use pgrx::pg_sys::{self, Oid, TransactionId};
+
+use crate::filter::sys::{ACCESS_SHARE, children};
+use crate::filter::watch;
+use crate::pg::error::raise_with;
+
+pub struct Member {
+    pub oid: Oid,
+    file: Oid,
+    /// The transaction that last changed its row in pg_class.
+    changed_by: TransactionId,
+}
+
+/// Locks, watches and lists a locked table and all its descendants, parents first.
+pub fn members(table: Oid) -> Vec<Member> {
+    let (mut members, mut pending) = (Vec::new(), vec![table]);
+    while let Some(oid) = pending.pop() {
+        watch::relation(oid);
+        members.extend(Member::read(oid, std::ptr::null_mut()));
+        pending.extend(children(oid));
+    }
+    members
+}
+
+impl Member {
+    /// The table as a snapshot sees it, or with none, as it is now.
+    fn read(oid: Oid, snapshot: pg_sys::Snapshot) -> Option<Member> {
+        let (column, equal) = (pg_sys::Anum_pg_class_oid as i16, pg_sys::BTEqualStrategyNumber as u16);
+        let mut key = pg_sys::ScanKeyData::default();
+        // SAFETY: a scan of pg_class by its OID index; the row is read before the scan ends.
+        unsafe {
+            pg_sys::ScanKeyInit(&mut key, column, equal, pg_sys::F_OIDEQ.into(), oid.into());
+            let catalog = pg_sys::table_open(pg_sys::RelationRelationId, ACCESS_SHARE);
+            let index = pg_sys::ClassOidIndexId.into();
+            let scan = pg_sys::systable_beginscan(catalog, index, true, snapshot, 1, &mut key);
+            let row = pg_sys::systable_getnext(scan);
+            let member = (!row.is_null()).then(|| Member {
+                oid,
+                file: (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_class>(row)).relfilenode,
+                changed_by: pg_sys::HeapTupleHeaderGetXmin((*row).t_data),
+            });
+            pg_sys::systable_endscan(scan);
+            pg_sys::table_close(catalog, ACCESS_SHARE);
+            member
+        }
+    }
+
+    /// Whether a plain query would have had a later snapshot than the active one.
+    pub fn outran_snapshot(&self) -> bool {
+        // SAFETY: a look-up has an active snapshot.
+        unsafe {
+            let snapshot = pg_sys::GetActiveSnapshot();
+            pg_sys::XactIsoLevel < pg_sys::XACT_REPEATABLE_READ as i32
+                && pg_sys::XidInMVCCSnapshot(self.changed_by, snapshot)
+                && !pg_sys::TransactionIdIsCurrentTransactionId(self.changed_by)
+                && Member::read(self.oid, snapshot).is_none_or(|then| then.file != self.file)
+        }
+    }
+}
+
+/// Runs `work` seeing all that others have committed, but no more of this transaction's own changes.
+pub fn with_latest_snapshot<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: only a private copy is changed. On an error, the abort pops it.
+    unsafe {
+        if pg_sys::IsInParallelMode() {
+            raise_with(
+                PgSqlErrorCode::ERRCODE_T_R_SERIALIZATION_FAILURE,
+                "the table was rewritten after this parallel query began",
+                "Run the statement again.",
+            );
+        }
+        let command = (*pg_sys::GetActiveSnapshot()).curcid;
+        pg_sys::PushCopiedSnapshot(pg_sys::GetLatestSnapshot());
+        (*pg_sys::GetActiveSnapshot()).curcid = command;
+        let result = work();
+        pg_sys::PopActiveSnapshot();
+        result
+    }
+}

@@ -1,0 +1,133 @@
+//! `username_exists` and `key_exists`: "no" from the filter where it can be trusted,
+//! and every other answer from the table.
+
+mod convert;
+mod definition;
+mod family;
+mod moment;
+mod probe;
+mod question;
+mod reader;
+mod subject;
+mod table;
+
+use std::rc::Rc;
+
+use pgrx::pg_sys::{self, Datum, Oid};
+use pgrx::{PgMemoryContexts, PgSqlErrorCode};
+
+use self::moment::Moment;
+pub use self::moment::full_xmin;
+use self::probe::Probe;
+use self::question::Question;
+use self::reader::Reader;
+use self::subject::{KeptSubject, Subject};
+use crate::pg::call::Call;
+use crate::pg::error::raise_with;
+use crate::pg::varlena;
+
+sql_function! {
+    fn key_exists(call) {
+        // SAFETY: the install script declares a key, then perhaps an index as text or regclass.
+        let found = unsafe {
+            let site = Site::of(&call);
+            let subject = site.subject(&call);
+            site.exists(subject, call.datum(0))
+        };
+        Ok(Some(found.into()))
+    }
+}
+
+/// What one call in one query remembers from row to row.
+struct Site {
+    key_type: Oid,
+    index_type: Option<Oid>,
+    prepared: Option<Prepared>,
+}
+
+struct Prepared {
+    subject: KeptSubject,
+    moment: Moment,
+    question: Rc<Question>,
+    probe: Probe,
+    /// None if the table must give every answer.
+    reader: Option<Reader>,
+    is_snapshot_outrun: bool,
+}
+
+impl Site {
+    unsafe fn of<'call>(call: &Call) -> &'call mut Site {
+        // SAFETY: `fn_extra` is ours, and is dropped with the memory that holds it.
+        unsafe {
+            let info = (*call.raw()).flinfo;
+            if (*info).fn_extra.is_null() {
+                let index_type = (call.arity() > 1).then(|| call.arg_type(1));
+                let site = Site { key_type: call.arg_type(0), index_type, prepared: None };
+                let mut memory = PgMemoryContexts::For((*info).fn_mcxt);
+                (*info).fn_extra = memory.leak_and_drop_on_delete(site).cast();
+            }
+            &mut *(*info).fn_extra.cast()
+        }
+    }
+
+    unsafe fn subject<'call>(&self, call: &Call) -> Subject<'call> {
+        let Some(index_type) = self.index_type else { return Subject::Users };
+        let Some(index) = call.datum(1) else {
+            raise_with(
+                PgSqlErrorCode::ERRCODE_NULL_VALUE_NOT_ALLOWED,
+                "index_name must not be null",
+                "Name a bloom_filter index.",
+            )
+        };
+        if index_type == pg_sys::REGCLASSOID {
+            return Subject::IndexOid(Oid::from(index.value() as u32));
+        }
+        // SAFETY: the argument is text.
+        Subject::IndexName(unsafe { varlena::bytes(index) })
+    }
+
+    unsafe fn exists(&mut self, subject: Subject, key: Option<Datum>) -> bool {
+        let prepared = match &mut self.prepared {
+            Some(prepared) if prepared.holds_for(subject) => prepared,
+            stale => {
+                let fresh = Prepared::new(subject, stale.take());
+                stale.insert(fresh)
+            }
+        };
+        let Prepared { question, probe, reader, is_snapshot_outrun, .. } = prepared;
+        // SAFETY: the key is of `key_type`, and the probe gives values of the index's types.
+        unsafe {
+            probe.set(&question.definition.keys, key, self.key_type);
+            if let (Some(reader), Some(coverage)) = (reader, &question.coverage) {
+                let hash = coverage.hasher.borrow_mut().hash(probe.values.as_ptr(), probe.nulls.as_ptr());
+                if !hash.is_some_and(|hash| reader.may_contain(hash)) {
+                    return false;
+                }
+            }
+            let ask = || question.query.finds(&probe.values, &probe.nulls);
+            if *is_snapshot_outrun { family::with_latest_snapshot(ask) } else { ask() }
+        }
+    }
+}
+
+impl Prepared {
+    fn new(subject: Subject, earlier: Option<Prepared>) -> Prepared {
+        let moment = Moment::now();
+        let question = Question::about(&subject);
+        let is_snapshot_outrun = question.family.iter().any(family::Member::outran_snapshot);
+        let reader = question.coverage.as_ref().and_then(|coverage| {
+            let is_usable = !is_snapshot_outrun && question.is_open_to(moment.role) && question.is_current();
+            let reader = Reader::open(&coverage.indexes, full_xmin().filter(|_| is_usable)?);
+            reader.filter(|_| question.is_current())
+        });
+        // Compiling a probe checks the role's right to the functions in it.
+        let probe = earlier
+            .filter(|old| Rc::ptr_eq(&old.question, &question) && old.moment.role == moment.role)
+            .map_or_else(|| Probe::new(&question.definition.keys), |old| old.probe);
+        Prepared { subject: KeptSubject::new(subject), moment, question, probe, reader, is_snapshot_outrun }
+    }
+
+    fn holds_for(&self, subject: Subject) -> bool {
+        self.question.is_current() && self.moment.is_now() && self.subject.get() == subject
+    }
+}

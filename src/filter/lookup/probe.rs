@@ -1,0 +1,117 @@
+//! From the caller's argument, a value or a row, to the values of all of an index's keys.
+
+use pgrx::PgSqlErrorCode;
+use pgrx::pg_sys::{self, Datum, Oid};
+
+use super::convert::Conversion;
+use super::definition::Key;
+use crate::filter::sys::{Arena, type_name};
+use crate::pg::error::raise_with;
+
+pub struct Probe {
+    pub values: Vec<Datum>,
+    pub nulls: Vec<bool>,
+    /// The type and modifier that the conversions were made for.
+    given: (Oid, i32),
+    conversions: Vec<Conversion>,
+    row: Option<Row>,
+    memory: Option<Arena>,
+}
+
+/// A row type, and the numbers of those of its fields that have not been dropped.
+struct Row {
+    fields: pg_sys::TupleDesc,
+    live: Vec<i32>,
+}
+
+impl Probe {
+    pub fn new(keys: &[Key]) -> Probe {
+        Probe {
+            values: vec![Datum::null(); keys.len()],
+            nulls: vec![true; keys.len()],
+            given: (Oid::INVALID, -1),
+            conversions: Vec::new(),
+            row: None,
+            memory: None,
+        }
+    }
+
+    /// # Safety
+    /// `argument` is of type `oid`, and `keys` are those that this was made for.
+    pub unsafe fn set(&mut self, keys: &[Key], argument: Option<Datum>, oid: Oid) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let [_] = keys {
+                if self.given.0 != oid {
+                    self.prepare(keys, &[oid]);
+                    self.given.0 = oid;
+                }
+                self.store(0, argument);
+            } else if let Some(row) = argument {
+                self.set_row(keys, row, oid);
+            } else {
+                self.nulls.fill(true);
+            }
+        }
+    }
+
+    unsafe fn set_row(&mut self, keys: &[Key], row: Datum, oid: Oid) {
+        // SAFETY: the datum is read as a row only if its type is one. A row names its own type.
+        unsafe {
+            if self.row.is_none() && !pg_sys::type_is_rowtype(oid) {
+                wrong_shape(keys.len(), format!("of type {}", type_name(oid)));
+            }
+            let header: pg_sys::HeapTupleHeader = pg_sys::pg_detoast_datum(row.cast_mut_ptr()).cast();
+            let names = (*header).t_choice.t_datum;
+            if self.given != (names.datum_typeid, names.datum_typmod) {
+                self.prepare_row(keys, names.datum_typeid, names.datum_typmod);
+            }
+            let t_len = pgrx::varsize(header.cast()) as u32;
+            let mut tuple = pg_sys::HeapTupleData { t_len, t_data: header, ..Default::default() };
+            for key in 0..keys.len() {
+                let (row, mut is_null) = (self.row.as_ref().expect("prepared above"), false);
+                let value = pg_sys::SPI_getbinval(&mut tuple, row.fields, row.live[key], &mut is_null);
+                self.store(key, (!is_null).then_some(value));
+            }
+        }
+    }
+
+    fn prepare_row(&mut self, keys: &[Key], oid: Oid, typmod: i32) {
+        (self.given, self.row) = ((Oid::INVALID, -1), None);
+        let memory = self.memory.insert(Arena::new());
+        // SAFETY: the type is a row type. A dropped field has no type.
+        let (fields, live, types): (_, Vec<_>, Vec<_>) = unsafe {
+            let fields = memory.run(|| pg_sys::lookup_rowtype_tupdesc_copy(oid, typmod));
+            let typed = (1..=(*fields).natts).map(|field| (field, pg_sys::SPI_gettypeid(fields, field)));
+            let (live, types) = typed.filter(|&(_, oid)| oid != Oid::INVALID).unzip();
+            (fields, live, types)
+        };
+        if types.len() != keys.len() {
+            wrong_shape(keys.len(), format!("a row of {}", types.len()));
+        }
+        self.prepare(keys, &types);
+        (self.given, self.row) = ((oid, typmod), Some(Row { fields, live }));
+    }
+
+    fn prepare(&mut self, keys: &[Key], types: &[Oid]) {
+        let prepare = |(key, &oid)| match Conversion::is_needless(key, oid) {
+            true => Conversion::default(),
+            false => self.memory.get_or_insert_with(Arena::new).run(|| Conversion::new(key, oid)),
+        };
+        self.conversions = keys.iter().zip(types).map(prepare).collect();
+    }
+
+    unsafe fn store(&mut self, key: usize, given: Option<Datum>) {
+        // SAFETY: the conversion was made for the type of `given`.
+        let value = unsafe { self.conversions[key].apply(given) };
+        (self.values[key], self.nulls[key]) = (value.unwrap_or(Datum::null()), value.is_none());
+    }
+}
+
+fn wrong_shape(keys: usize, given: String) -> ! {
+    raise_with(
+        PgSqlErrorCode::ERRCODE_DATATYPE_MISMATCH,
+        format!("the index has {keys} keys, but the value to look up is {given}"),
+        "Pass a row with a field for each key, in the index's order, such as (tenant, name).",
+    )
+}

@@ -1,0 +1,146 @@
+//! What the filter needs of PostgreSQL that pgrx leaves unbound or that differs between versions.
+
+use std::ffi::{CStr, c_char, c_void};
+
+use pgrx::pg_guard;
+use pgrx::pg_sys::{self, Node, Oid};
+
+use crate::pg::memory::Context;
+
+pub const ACCESS_SHARE: pg_sys::LOCKMODE = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
+
+type Mutator = unsafe extern "C-unwind" fn(*mut Node, *mut c_void) -> *mut Node;
+
+unsafe extern "C-unwind" {
+    #[cfg_attr(not(feature = "pg15"), link_name = "expression_tree_mutator_impl")]
+    fn expression_tree_mutator(node: *mut Node, mutator: Mutator, state: *mut c_void) -> *mut Node;
+
+    fn find_inheritance_children_extended(
+        parent: Oid,
+        omit_detached: bool,
+        lock: pg_sys::LOCKMODE,
+        detached_exist: *mut bool,
+        detached_xmin: *mut pg_sys::TransactionId,
+    ) -> *mut pg_sys::List;
+}
+
+type Visitor<'a> = &'a mut dyn FnMut(*mut Node) -> Option<*mut Node>;
+
+/// Copies an expression, outermost node first, putting what `visit` returns in a node's place.
+///
+/// # Safety
+/// `tree` is an expression or null, and so is whatever `visit` returns.
+pub unsafe fn rewrite(tree: *mut Node, mut visit: Visitor) -> *mut Node {
+    #[pg_guard]
+    unsafe extern "C-unwind" fn step(node: *mut Node, state: *mut c_void) -> *mut Node {
+        // SAFETY: `state` is the visitor, which outlives the walk.
+        unsafe { rewrite(node, *state.cast::<Visitor>()) }
+    }
+    if tree.is_null() {
+        return tree;
+    }
+    visit(tree).unwrap_or_else(|| {
+        let state = (&raw mut visit).cast();
+        // SAFETY: the closure only calls PostgreSQL.
+        unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| expression_tree_mutator(tree, step, state)) }
+    })
+}
+
+/// Locks and lists a relation's children, with any partition that only some snapshots still see.
+pub fn children(parent: Oid) -> Vec<Oid> {
+    let (no_flag, no_xid) = (std::ptr::null_mut(), std::ptr::null_mut());
+    // SAFETY: both outputs are optional, and the result is a list of OIDs.
+    unsafe {
+        oids(pg_sys::ffi::pg_guard_ffi_boundary(|| {
+            find_inheritance_children_extended(parent, false, ACCESS_SHARE, no_flag, no_xid)
+        }))
+    }
+}
+
+/// # Safety
+/// `list` is a list, which may be null, and outlives the slice.
+unsafe fn cells<'a>(list: *mut pg_sys::List) -> &'a [pg_sys::ListCell] {
+    // SAFETY: a list has `length` elements.
+    unsafe { list.as_ref().map_or(&[], |list| slice(list.elements, list.length as usize)) }
+}
+
+/// # Safety
+/// `list` is a list of OIDs.
+pub unsafe fn oids(list: *mut pg_sys::List) -> Vec<Oid> {
+    // SAFETY: the caller's promise.
+    unsafe { cells(list).iter().map(|cell| cell.oid_value).collect() }
+}
+
+/// # Safety
+/// `list` is a list of pointers to `T`.
+pub unsafe fn pointers<T>(list: *mut pg_sys::List) -> Vec<*mut T> {
+    // SAFETY: the caller's promise.
+    unsafe { cells(list).iter().map(|cell| cell.ptr_value.cast()).collect() }
+}
+
+/// A C array, which may be null when it is empty.
+///
+/// # Safety
+/// `start` points to `length` values that outlive the slice.
+pub unsafe fn slice<'a, T>(start: *const T, length: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, length) } }
+}
+
+/// # Safety
+/// `text` is a C string.
+pub unsafe fn string(text: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}
+
+pub fn type_name(oid: Oid) -> String {
+    // SAFETY: it returns a C string or raises.
+    unsafe { string(pg_sys::format_type_be(oid)) }
+}
+
+pub fn may_use_schema(schema: Oid, role: Oid) -> bool {
+    let usage = pg_sys::ACL_USAGE as pg_sys::AclMode;
+    // SAFETY: a catalog look-up by value.
+    #[cfg(feature = "pg15")]
+    let verdict = unsafe { pg_sys::pg_namespace_aclcheck(schema, role, usage) };
+    // SAFETY: a catalog look-up by value.
+    #[cfg(not(feature = "pg15"))]
+    let verdict = unsafe { pg_sys::object_aclcheck(pg_sys::NamespaceRelationId, schema, role, usage) };
+    verdict == pg_sys::AclResult::ACLCHECK_OK
+}
+
+pub fn next_full_xid() -> u64 {
+    // SAFETY: it only reads shared state, in recovery too.
+    unsafe { pg_sys::ReadNextFullTransactionId().value }
+}
+
+/// A memory context that lives as long as this value, whatever becomes of the transaction.
+pub struct Arena(pub Context);
+
+impl Arena {
+    pub fn new() -> Arena {
+        // SAFETY: a backend has one thread.
+        Arena(Context(unsafe { pg_sys::TopMemoryContext }).child())
+    }
+
+    /// Runs `work` with this as the current memory context.
+    pub fn run<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.0.enter(work)
+    }
+
+    /// Costs next to nothing if nothing was allocated.
+    pub fn reset(&mut self) {
+        // SAFETY: the context is live.
+        if !unsafe { (*self.0.0).isReset } {
+            self.0.reset();
+        }
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        // SAFETY: nothing else deletes the context.
+        unsafe { pg_sys::MemoryContextDelete(self.0.0) }
+    }
+}
