@@ -115,12 +115,12 @@ def check(db, truth="events", units=("hour", "day", "week", "month"), zone="UTC"
     check_range(db, "-infinity", "infinity", truth)
     for unit in units:
         check_level(db, unit, truth, zone)
+    starts, ends = (f"'2024-{month}-01 00:00 {zone}'" for month in ["02", "07"])
     assert_same(
         db,
-        "SELECT bucket, estimate FROM sketch.series('visits', 'user_id', '2024-02-01 00:00+00', '2024-07-01 00:00+00')"
-        " WHERE estimate > 0",
+        f"SELECT bucket, estimate FROM sketch.series('visits', 'user_id', {starts}, {ends}) WHERE estimate > 0",
         f"SELECT date_trunc('day', at, '{zone}'), count(DISTINCT user_id) FROM {truth}"
-        " WHERE at >= '2024-02-01 00:00+00' AND at < '2024-07-01 00:00+00' AND user_id IS NOT NULL GROUP BY 1",
+        f" WHERE at >= {starts} AND at < {ends} AND user_id IS NOT NULL GROUP BY 1",
     )
 
 

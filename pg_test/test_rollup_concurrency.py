@@ -192,7 +192,9 @@ def test_a_random_workload_always_matches_exact_sql(db, seed):
         elif action == "purge":
             db.run(f"DELETE FROM events WHERE at < '{horizon}' AND user_id % 2 = {step % 2}")
         elif action == "truncate":
-            db.run(f"TRUNCATE march_1; DELETE FROM history WHERE tenant = 1 AND at >= '{horizon}' AND at < '2024-04-01'")
+            db.run(
+                f"TRUNCATE march_1; DELETE FROM history WHERE tenant = 1 AND at >= '{horizon}' AND at < '2024-04-01'"
+            )
         elif action == "refresh":
             refresh(db, batch_rows=rng.choice([20, 1000]))
         elif action == "expire":
@@ -226,7 +228,9 @@ def test_writers_refreshes_expiry_and_readers_all_at_once(db, pool):
     workers += [pool.submit(keep_refreshing, db.connect()) for _ in range(2)]
     try:
         for day in range(4, 60, 5):
-            horizon = db.value("SELECT sketch.expire('visits', timestamptz '2024-03-01' + %s * interval '1 day')", [day])
+            horizon = db.value(
+                "SELECT sketch.expire('visits', timestamptz '2024-03-01' + %s * interval '1 day')", [day]
+            )
             db.run("DELETE FROM events WHERE at < %s", [horizon])
             check(db, truth="history", units=["week"])
     finally:

@@ -22,6 +22,7 @@ from rollup_support import add, check_before_and_after_refresh, count, create_ev
         ({"dimensions": "{doc}", "expressions": {"doc": "note::json"}}, "42804", '"doc"'),
         ({"distinct_columns": "{}"}, "22004", "distinct_columns"),
         ({"distinct_columns": "{moods}"}, "0A000", "enum"),
+        ({"expressions": {"user_id": "(user_id, note)"}}, "42804", "ARRAY["),
         ({"sum_columns": "{note}"}, "42804", '"note"'),
         ({"levels": "{}"}, "22023", "at least one"),
         ({"levels": "{7 hours}"}, "22023", "07:00:00"),
@@ -132,7 +133,7 @@ def test_filters_use_the_equality_of_the_dimension(db):
 
 
 def test_several_distinct_columns_at_a_chosen_precision(db):
-    ready(db, distinct_columns="{user_id,pair}", expressions={"pair": "(user_id, region)"}, log2m=16)
+    ready(db, distinct_columns="{user_id,pair}", expressions={"pair": "ARRAY[user_id::text, region]"}, log2m=16)
     exact = db.row("SELECT count(DISTINCT user_id), count(DISTINCT (user_id, region)) FROM events")
     assert db.row("SELECT hll_estimate_agg(user_id), hll_estimate_agg(pair) FROM visits_1_day_sketches") == exact
     assert db.column("SELECT DISTINCT (sketch_info(pair)).parameters FROM visits_between()") == [{"log2m": 16}]

@@ -32,7 +32,9 @@ LEFTOVERS = """
 @pytest.mark.parametrize("parallel", [False, True])
 def test_a_rollup_survives_dump_and_restore(db, cluster, parallel):
     create_partitioned_events(db)
-    db.run("ALTER TABLE events DROP note, ADD gone int; ALTER TABLE events DROP gone; ALTER TABLE events ADD UNIQUE (at, tenant, user_id)")
+    db.run(
+        "ALTER TABLE events DROP note, ADD gone int; ALTER TABLE events DROP gone; ALTER TABLE events ADD UNIQUE (at, tenant, user_id)"
+    )
     db.run("ALTER TABLE events DROP amount; ALTER TABLE events ADD amount numeric")
     fill(db)
     create_rollup(db)
@@ -121,7 +123,10 @@ def test_it_works_from_a_schema_off_the_search_path(cluster):
     db = cluster.database(extension=False)
     db.run('CREATE SCHEMA "Odd one"; CREATE EXTENSION pg_sketch SCHEMA "Odd one"')
     ready(db)
-    assert db.value("SELECT sum(estimate) FROM sketch.series('visits', 'user_id', '2024-01-01', '2025-01-01', '1 year')") == 400
+    assert (
+        db.value("SELECT sum(estimate) FROM sketch.series('visits', 'user_id', '2024-01-01', '2025-01-01', '1 year')")
+        == 400
+    )
     db.run('SET search_path = public, "Odd one"')
     check(db)
     db.close()
@@ -185,7 +190,11 @@ def test_logical_replication_feeds_a_rollup_and_a_publication_breaks_none(new_cl
     conninfo = psycopg.sql.quote(server.conninfo(origin.name))
     db.run(f"CREATE SUBSCRIPTION feed CONNECTION {conninfo} PUBLICATION feed WITH (create_slot = false)")
     rows = "SELECT count(*), sum(user_id) FROM events"
-    for change in ["SELECT", "UPDATE events SET user_id = 5000 WHERE user_id < 9", "DELETE FROM events WHERE user_id < 19"]:
+    for change in [
+        "SELECT",
+        "UPDATE events SET user_id = 5000 WHERE user_id < 9",
+        "DELETE FROM events WHERE user_id < 19",
+    ]:
         origin.run(change)
         wait_until(lambda: db.row(rows) == origin.row(rows))
         check_before_and_after_refresh(db)
@@ -225,7 +234,9 @@ def test_the_pg_cron_example_refreshes(new_cluster, db):
     create_events(db)
     fill(db)
     create_rollup(db)
-    (example,) = re.findall(r"```sql no-run\n(CREATE EXTENSION pg_cron.*?)```", (ROOT / "docs/rollups.md").read_text(), re.S)
+    (example,) = re.findall(
+        r"```sql no-run\n(CREATE EXTENSION pg_cron.*?)```", (ROOT / "docs/rollups.md").read_text(), re.S
+    )
     # A schedule would keep the test waiting for up to a minute.
     db.run(example.replace("* * * * *", "@reboot"))
     server.stop()

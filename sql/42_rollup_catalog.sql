@@ -1,4 +1,7 @@
 
+-- No foreign key points at rollup: a parallel restore loads these tables in any order. A rollup that is dropped takes
+-- its rows from every table in this schema that has a column rollup_id.
+
 CREATE TABLE sketch_internal.rollup (
   id               serial PRIMARY KEY,
   name             text NOT NULL UNIQUE,
@@ -17,7 +20,7 @@ CREATE TABLE sketch_internal.rollup (
 COMMENT ON TABLE sketch_internal.rollup IS 'a row for each rollup; whoever changes a rollup''s buckets holds the lock on it';
 
 CREATE TABLE sketch_internal.level (
-  rollup_id integer REFERENCES sketch_internal.rollup ON DELETE CASCADE,
+  rollup_id integer,
   number    integer,
   name      text NOT NULL,
   width     interval NOT NULL,
@@ -28,7 +31,7 @@ CREATE TABLE sketch_internal.level (
 COMMENT ON TABLE sketch_internal.level IS 'the levels of a rollup, finest first, and the times that retention has left in each';
 
 CREATE TABLE sketch_internal.dimension (
-  rollup_id  integer REFERENCES sketch_internal.rollup ON DELETE CASCADE,
+  rollup_id  integer,
   number     integer,
   name       text NOT NULL,
   expression text,
@@ -56,7 +59,7 @@ INSERT INTO sketch_internal.measure_kind VALUES
    'distinct_', 'bigint', '@extschema@.hll_estimate(%1$s)');
 
 CREATE TABLE sketch_internal.measure (
-  rollup_id  integer REFERENCES sketch_internal.rollup ON DELETE CASCADE,
+  rollup_id  integer,
   number     integer,
   name       text NOT NULL,
   kind       text NOT NULL REFERENCES sketch_internal.measure_kind,
@@ -67,7 +70,7 @@ CREATE TABLE sketch_internal.measure (
 COMMENT ON TABLE sketch_internal.measure IS 'the measures of a rollup; number n is stored as column mn, and m0 is the row count';
 
 CREATE TABLE sketch_internal.bucket (
-  rollup_id integer REFERENCES sketch_internal.rollup ON DELETE CASCADE,
+  rollup_id integer,
   level     integer,
   starts    timestamptz,
   ends      timestamptz NOT NULL,
@@ -81,7 +84,7 @@ CREATE INDEX bucket_overflows ON sketch_internal.bucket (rollup_id, level, start
 COMMENT ON TABLE sketch_internal.bucket IS 'each bucket that holds or once held events; its version rises whenever it is written';
 
 CREATE TABLE sketch_internal.correction (
-  rollup_id     integer REFERENCES sketch_internal.rollup ON DELETE CASCADE,
+  rollup_id     integer,
   level         integer,
   starts        timestamptz,
   version       bigint,
@@ -94,7 +97,7 @@ COMMENT ON TABLE sketch_internal.correction IS 'each change to a final bucket, a
 
 -- One row with arrays, so that a restore in progress never shows half of it to the event triggers.
 CREATE TABLE sketch_internal.source_tree (
-  rollup_id integer PRIMARY KEY REFERENCES sketch_internal.rollup ON DELETE CASCADE,
+  rollup_id integer PRIMARY KEY,
   members   regclass[] NOT NULL DEFAULT '{}',
   departed  regclass[] NOT NULL DEFAULT '{}'
 );

@@ -64,6 +64,9 @@ DECLARE
 BEGIN
   PERFORM sketch_internal.execute_users_sql(r, format('CREATE VIEW %s WITH (security_invoker) AS SELECT %s FROM %s', draft, select_list, relation));
   EXECUTE format('ALTER VIEW %s SET SCHEMA sketch_store', draft);
+EXCEPTION WHEN invalid_table_definition THEN
+  RAISE datatype_mismatch USING MESSAGE = format('an expression of rollup "%s" gives a row of no named type', r.name),
+    HINT = 'Cast the row to a composite type, or use an array: ARRAY[user_id::text, sku].';
 END $$;
 COMMENT ON FUNCTION sketch_internal.create_input_view IS 'makes a view in sketch_store that shows nothing its reader could not read directly';
 
@@ -78,7 +81,13 @@ BEGIN
     RAISE feature_not_supported USING MESSAGE = format('cannot count column "%s" of type %s in a rollup', name, type::regtype),
       DETAIL = 'Renaming an enum label would change its hash.', HINT = 'Make it a dimension, or count a text column.';
   END IF;
+  IF kind = 'dimension' THEN
+    EXECUTE format('SELECT NULL::%s ORDER BY 1', format_type(type, -1));
+  END IF;
   RETURN CASE WHEN kind = 'sum' AND type = ANY ('{float4,float8,money}'::regtype[]) THEN 'numeric' ELSE format_type(type, -1) END;
+EXCEPTION WHEN undefined_function THEN
+  RAISE datatype_mismatch USING MESSAGE = format('cannot group by column "%s" of type %s', name, type::regtype),
+    HINT = 'Cast it in expressions to a type that can be sorted.';
 END $$;
 COMMENT ON FUNCTION sketch_internal.input_cast IS 'the type in which a rollup takes a column, or an error';
 
@@ -170,9 +179,14 @@ CREATE FUNCTION sketch_internal.remove_rollup(r sketch_internal.rollup, cascade 
   SET client_min_messages = warning AS $$
 DECLARE
   dropping text;
+  catalog regclass;
 BEGIN
   PERFORM sketch_internal.drop_triggers(r, ARRAY(SELECT unnest(members) FROM sketch_internal.source_tree WHERE rollup_id = r.id));
   DELETE FROM sketch_internal.rollup WHERE id = r.id;
+  FOR catalog IN SELECT c.oid FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = 'rollup_id'
+                 WHERE c.relnamespace = 'sketch_internal'::regnamespace AND c.relkind = 'r' LOOP
+    EXECUTE format('DELETE FROM %s WHERE rollup_id = %s', catalog, r.id);
+  END LOOP;
   FOR dropping IN SELECT format('DROP %s IF EXISTS %s', kind, string_agg(identity, ', ')) FROM sketch_internal.objects(r)
                   GROUP BY kind ORDER BY array_position('{FUNCTION,VIEW,TABLE}', kind) LOOP
     EXECUTE dropping || CASE WHEN cascade THEN ' CASCADE' ELSE '' END;

@@ -149,7 +149,8 @@ DECLARE
   wanted integer;
 BEGIN
   FOR wanted IN SELECT id FROM sketch_internal.query_as(sketch_internal.owner_of('sketch_internal.rollup'), format(
-    'SELECT rollup_id FROM sketch_internal.source_tree WHERE members::oid[] && %L ORDER BY 1', relations::oid[]), latest => true) found(id integer)
+    'SELECT id FROM sketch_internal.source_tree JOIN sketch_internal.rollup ON id = rollup_id WHERE members::oid[] && %L ORDER BY id',
+    relations::oid[]), latest => true) found(id integer)
   LOOP
     RETURN QUERY SELECT * FROM sketch_internal.rollup WHERE id = wanted;
     IF NOT FOUND THEN
