@@ -34,6 +34,8 @@ def test_the_demo_prints_estimates_beside_exact_counts_and_cleans_up():
     assert int(exact) > 500_000 and int(estimate) == pytest.approx(int(exact), rel=0.025)
     _, _, missed, flagged = row_after(rows, "names", "bytes")
     assert int(missed) == 0 and 0 < int(flagged) <= 1000
+    assert row_after(rows, "user_42", "john") == ["t", "f"]
+    assert [row[1] for row in rows if row[0] in ("username_exists", "B-tree")] == ["1000", "1000"]
     assert not (ROOT / re.search(r"server in (\S+)", done.stdout)[1]).parent.exists()
 
 

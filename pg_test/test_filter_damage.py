@@ -44,7 +44,10 @@ class Victim:
         self.db = self.db.cluster.connect(self.db.name)
 
     def assert_refused(self, sqlstate="XX001"):
-        for sql in ["SELECT count(*) FROM users WHERE username_exists(username)", "SELECT bloom_filter_info('users_taken')"]:
+        for sql in [
+            "SELECT count(*) FROM users WHERE username_exists(username)",
+            "SELECT bloom_filter_info('users_taken')",
+        ]:
             self.db.fails(sqlstate, sql, says="REINDEX")
 
 

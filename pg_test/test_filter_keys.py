@@ -78,7 +78,10 @@ def test_expression_and_predicate(db):
     db.run("CREATE TABLE accounts (deleted bool, login varchar(20)); CREATE INDEX ON accounts (lower(login))")
     db.run("CREATE INDEX accounts_taken ON accounts USING bloom_filter (lower(login)) WHERE NOT deleted")
     db.run("INSERT INTO accounts SELECT i % 2 = 0, 'U' || i FROM generate_series(1, 100) i")
-    ours, plain = "username_exists(name, 'accounts_taken')", "SELECT FROM accounts WHERE lower(login) = name AND NOT deleted"
+    ours, plain = (
+        "username_exists(name, 'accounts_taken')",
+        "SELECT FROM accounts WHERE lower(login) = name AND NOT deleted",
+    )
     assert taken(db, 200, ours, plain) == 50
     db.run("UPDATE accounts SET deleted = NOT deleted WHERE login IN ('U1', 'U2', 'U4')")
     assert taken(db, 200, "username_exists(upper(name), 'accounts_taken')", plain) == 51
@@ -107,7 +110,9 @@ def test_filter_of_other_keys_does_not_answer_for_usernames(db, keys):
 )
 def test_probe_stands_for_the_input_of_an_expression(db, columns, row, key, present, absent):
     keyed(db, columns, f"({row})", f"(({key}))")
-    assert [db.value(f"SELECT key_exists({probe}, 'f')") for probe in [*present, absent]] == [True] * len(present) + [False]
+    assert [db.value(f"SELECT key_exists({probe}, 'f')") for probe in [*present, absent]] == [True] * len(present) + [
+        False
+    ]
 
 
 def test_settings_do_not_change_what_an_index_means(db):
@@ -125,7 +130,9 @@ def test_several_columns(db):
         assert db.value(f"SELECT key_exists({probe}, 'f')")
     for probe in ["(8, 'john')", "(9, NULL)", "(70000, 'john')", "NULL"]:
         assert db.value(f"SELECT key_exists({probe}, 'f')") is False
-    assert db.value("SELECT bool_and(key_exists(CASE WHEN i > 1 THEN (7, 'john') ELSE (8.0, 'mary') END, 'f')) FROM generate_series(1, 2) i")
+    assert db.value(
+        "SELECT bool_and(key_exists(CASE WHEN i > 1 THEN (7, 'john') ELSE (8.0, 'mary') END, 'f')) FROM generate_series(1, 2) i"
+    )
     assert_filter_answers(db, "key_exists((7, name), 'f')")
     db.fails("42804", "SELECT key_exists('john', 'f')", says="has 2 keys")
     db.fails("42804", "SELECT key_exists((1, 'a', 3), 'f')", says="a row of 3")
@@ -170,7 +177,10 @@ def test_inheritance_children(db):
     db.run("CREATE INDEX ON staff USING bloom_filter (username)")
     assert_filter_answers(db)
     assert taken(db, 30) == 20
-    db.connect().run("CREATE TEMP TABLE guests () INHERITS (users); INSERT INTO guests VALUES ('u21');" + FILTER.replace("users", "guests"))
+    db.connect().run(
+        "CREATE TEMP TABLE guests () INHERITS (users); INSERT INTO guests VALUES ('u21');"
+        + FILTER.replace("users", "guests")
+    )
     assert taken(db, 30) == 20
 
 

@@ -19,14 +19,20 @@ def test_insert_copy_upsert_and_merge(users):
     with users.connection.cursor().copy("COPY users (username) FROM STDIN") as copy:
         copy.write("".join(f"u{i}\n" for i in range(101, 201)))
     users.run(f"INSERT INTO users {names(150, 300)} ON CONFLICT (username) DO UPDATE SET note = 'again'")
-    users.run(f"MERGE INTO users USING ({names(250, 400)}) n ON username = name WHEN NOT MATCHED THEN INSERT VALUES (name)")
+    users.run(
+        f"MERGE INTO users USING ({names(250, 400)}) n ON username = name WHEN NOT MATCHED THEN INSERT VALUES (name)"
+    )
     assert taken(users, 500) == 400
 
 
 def test_renames_and_deletes(users):
     users.run("UPDATE users SET username = username || '00' WHERE username IN ('u2', 'u3')")
     users.run("DELETE FROM users WHERE username LIKE 'u9%'")
-    assert users.row("SELECT username_exists('u2'), username_exists('u200'), username_exists('u9')") == (False, True, False)
+    assert users.row("SELECT username_exists('u2'), username_exists('u200'), username_exists('u9')") == (
+        False,
+        True,
+        False,
+    )
     assert taken(users, 400) == 89
 
 

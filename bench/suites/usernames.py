@@ -52,7 +52,9 @@ def builds(bench: Bench, users: int) -> None:
     bench.faster("size after the build", sizes[0], sizes[1], "B-tree", 15, unit="MB")
     bench.at_most("false positives", 100 * db.value("SELECT fp_rate FROM bloom_filter_info('users_taken')"), 1, "%")
     idle = bench.peak_memory(lambda session: session.run("SELECT username_exists('a')"))
-    peak = bench.peak_memory(lambda session: session.run("SET maintenance_work_mem = '16MB'; REINDEX INDEX users_taken"))
+    peak = bench.peak_memory(
+        lambda session: session.run("SET maintenance_work_mem = '16MB'; REINDEX INDEX users_taken")
+    )
     bench.at_most("memory of a build under a maintenance_work_mem of 16 MB", peak - idle, 16, "MB")
 
 
