@@ -77,7 +77,7 @@ def test_every_flipped_bit_is_located_with_its_crcs(victim):
 def test_no_single_look_up_says_free_and_no_write_hides_the_damage(victim):
     with victim.file() as data:
         data[slot_at(2, 0) : slot_at(2, 60)] = bytes(60 * 64)
-    victim.db.run(f"""DO $$ DECLARE refused int := 0; BEGIN
+    victim.db.run("""DO $$ DECLARE refused int := 0; BEGIN
         FOR i IN 1..1000 LOOP
             BEGIN ASSERT username_exists('u' || i); EXCEPTION WHEN data_corrupted THEN refused := refused + 1; END;
         END LOOP;

@@ -131,11 +131,24 @@ def test_several_columns(db):
     for probe in ["(8, 'john')", "(9, NULL)", "(70000, 'john')", "NULL"]:
         assert db.value(f"SELECT key_exists({probe}, 'f')") is False
     assert db.value(
-        "SELECT bool_and(key_exists(CASE WHEN i > 1 THEN (7, 'john') ELSE (8.0, 'mary') END, 'f')) FROM generate_series(1, 2) i"
+        "SELECT bool_and(key_exists(CASE WHEN i > 1 THEN (7, 'john') ELSE (8.0, 'mary') END, 'f'))"
+        " FROM generate_series(1, 2) i"
     )
     assert_filter_answers(db, "key_exists((7, name), 'f')")
     db.fails("42804", "SELECT key_exists('john', 'f')", says="has 2 keys")
     db.fails("42804", "SELECT key_exists((1, 'a', 3), 'f')", says="a row of 3")
+
+
+def test_row_type_altered_between_calls(db):
+    keyed(db, "a int, b int", "(1, 2)", "(a, b)")
+    db.run("""
+        CREATE TYPE pair AS (a text, b text);
+        CREATE FUNCTION made() RETURNS pair LANGUAGE plpgsql AS $$ BEGIN RETURN '(1,2)'::text::pair; END $$;
+        DO $$ BEGIN FOR i IN 1..2 LOOP
+            ASSERT key_exists(made(), 'f');
+            ALTER TYPE pair ALTER ATTRIBUTE a TYPE int8;
+        END LOOP; END $$
+    """)
 
 
 def test_partitions(db):

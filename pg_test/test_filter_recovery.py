@@ -164,6 +164,22 @@ def test_standby_snapshot_of_a_row_that_a_concurrent_build_never_saw(pair):
     assert taken(standby, 20, "key_exists(name, 'users_taken')") == 10
 
 
+def test_trust_follows_the_transaction_id_epoch(new_cluster):
+    db = new_cluster().database()
+    db.run(USERS)
+    db.cluster.stop()
+    db.cluster.installation.run("pg_resetwal", "--epoch=3", db.cluster.data)
+    db.cluster.start()
+    db = db.cluster.connect(db.name)
+    assert_filter_answers(db)
+    sign_up(db, 1, 10)
+    old = db.connect()
+    old.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    db.run("REINDEX INDEX users_taken")
+    assert_table_answers(old)
+    assert_filter_answers(db)
+
+
 def test_dump_and_restore(db):
     db.run(USERS + "ALTER INDEX users_taken SET (capacity = 1e5, fp_rate = 0.001)")
     db.run("CREATE VIEW asks AS SELECT key_exists('u1', 'users_taken')")

@@ -82,7 +82,7 @@ def test_build_in_little_memory_loses_no_key(db):
     rows = 1_300_000
     db.run(f"CREATE UNLOGGED TABLE users AS SELECT name AS username FROM ({names(1, rows)}) n")
     builder = db.connect()
-    builder.run(f"SET maintenance_work_mem = '1MB'; SET temp_file_limit = '1MB'")
+    builder.run("SET maintenance_work_mem = '1MB'; SET temp_file_limit = '1MB'")
     builder.fails("53400", FILTER, says="temp_file_limit")
     builder.run(f"RESET temp_file_limit; {FILTER}")
     built = info(db)
@@ -104,6 +104,15 @@ def test_long_query_answers_from_its_copy_of_the_filter(db, work_mem):
     sign_up(db, 1, 20_000)
     assert_filter_answers(db)
     assert taken(db, 30_000) == 20_000
+
+
+def test_insert_keeps_no_memory_for_each_key(db):
+    db.run(f"CREATE TABLE users (username text, used bigint); {FILTER}")
+    db.run("CREATE TABLE compressed AS SELECT i, repeat('u' || i, 5000) AS name FROM generate_series(1, 500) i")
+    db.run("""CREATE FUNCTION used() RETURNS bigint LANGUAGE plpgsql
+              AS $$ BEGIN RETURN sum(total_bytes) FROM pg_backend_memory_contexts; END $$""")
+    db.run("INSERT INTO users SELECT name, CASE WHEN i % 100 = 0 THEN used() END FROM compressed")
+    assert db.value("SELECT max(used) - min(used) FROM users") < 1_000_000
 
 
 def test_build_shows_its_progress(db):

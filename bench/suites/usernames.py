@@ -1,6 +1,7 @@
 """A freshly built bloom_filter index beside a unique B-tree: size, build and look-ups. SCALE=10 gives 100M names."""
 
 import re
+from statistics import median
 
 from ..report import Bench
 
@@ -34,10 +35,21 @@ def free_names(bench: Bench, users: int, work: str, target: float) -> None:
     bench.faster("the same with the default work_mem", default, btree, "B-tree EXISTS", target)
 
 
-def pgbench(bench: Bench, script: str, transactions: int) -> float:
-    """Transactions a second from one client, which prepares its statements."""
-    options = ["-n", "-M", "prepared", "-t", str(transactions), "-f", "-", bench.cluster.conninfo(bench.db.name)]
-    return float(re.findall(r"tps = ([\d.]+)", bench.cluster.installation.run("pgbench", *options, stdin=script))[0])
+def microseconds(bench: Bench, *scripts: str) -> list[float]:
+    """The time of each script from one pgbench client that prepares its statements.
+
+    A round trip's time drifts with where the two processes run. So the scripts take turns, and each is given as
+    its median ratio to the first, times the median of the first.
+    """
+    options = ["-n", "-M", "prepared", "-t", "4000", "-f", "-", bench.cluster.conninfo(bench.db.name)]
+
+    def once(script: str) -> float:
+        report = bench.cluster.installation.run("pgbench", *options, stdin=script)
+        return 1e6 / float(re.findall(r"tps = ([\d.]+)", report)[0])
+
+    rounds = [[once(script) for script in scripts] for _ in range(25)]
+    first = median(times[0] for times in rounds)
+    return [first * median(times[index] / times[0] for times in rounds) for index in range(len(scripts))]
 
 
 def builds(bench: Bench, users: int) -> None:
@@ -69,10 +81,9 @@ def taken_names(bench: Bench, users: int) -> None:
 
 
 def round_trips(bench: Bench) -> None:
-    queries = ["username_exists(:n)", "1", "EXISTS (SELECT FROM users WHERE username = :n)"]
+    queries = ["1", "username_exists(:n)", "EXISTS (SELECT FROM users WHERE username = :n)"]
     scripts = [f"\\set n random(1, 1000000000000)\nSELECT {query};" for query in queries]
-    rounds = [[pgbench(bench, script, 20_000) for script in scripts] for _ in range(7)]
-    ours, floor, btree = (sorted(rates)[len(rates) // 2] for rates in zip(*rounds, strict=True))
+    floor, ours, btree = (1e6 / time for time in microseconds(bench, *scripts))
     beside = f"SELECT 1 {floor:,.0f} /s: {ours / floor:.0%} of it; B-tree {btree:,.0f} /s"
     bench.row("one free name a round trip", ours, "/s", beside, "80%", ours >= 0.8 * floor)
 

@@ -1,9 +1,7 @@
 """What a bloom_filter index costs writers, and look-ups once it has grown from empty. The tables are WAL-logged."""
 
-import statistics
-
 from ..report import Bench
-from .usernames import FILTER, free_names, name_of, names, pgbench
+from .usernames import FILTER, free_names, microseconds, name_of, names
 
 TABLES = ["users", "unfiltered"]
 
@@ -18,12 +16,11 @@ def bulk_load(bench: Bench, users: int) -> None:
     bench.within(f"bulk load of {users:,} names", totals[0], totals[1], "with the B-tree alone", 1.5)
 
 
-def sign_ups(bench: Bench) -> None:
-    bench.db.run("CREATE SEQUENCE numbers START 2000000000")
+def sign_ups(bench: Bench, work: str) -> None:
+    """Commits do not wait for the disk here, which would hide the filter's cost."""
     name = name_of("nextval('numbers')")
-    rounds = [[pgbench(bench, f"INSERT INTO {table} VALUES ({name});", 5000) for table in TABLES] for _ in range(15)]
-    ours, plain = (1e6 / statistics.median(rates) for rates in zip(*rounds, strict=True))
-    bench.within("one sign-up, with no wait for the disk", ours, plain, "with the B-tree alone", 1.15, unit="µs")
+    ours, plain = microseconds(bench, *[f"INSERT INTO {table} VALUES ({name});" for table in TABLES])
+    bench.within(f"one sign-up, {work}", ours, plain, "with the B-tree alone", 1.15, unit="µs")
 
 
 def run(bench: Bench) -> None:
@@ -36,4 +33,7 @@ def run(bench: Bench) -> None:
     stages, size, fp_rate = bench.db.row("SELECT stages, bytes / 2^20, fp_rate FROM bloom_filter_info('users_taken')")
     bench.at_most("false positives after growth", 100 * fp_rate, 1, "%", f"{stages} stages, {size:.0f} MB")
     free_names(bench, users, "filter grown from empty", 4)
-    sign_ups(bench)
+    bench.db.run("CREATE SEQUENCE numbers START 2000000000")
+    sign_ups(bench, "filter grown from empty")
+    bench.db.run("REINDEX INDEX users_taken")
+    sign_ups(bench, "filter as built")

@@ -14,7 +14,7 @@ use super::meta::{Meta, Stage, scramble};
 use super::options::Options;
 use super::spool::Spool;
 use super::storage::Storage;
-use super::sys::{Arena, next_full_xid};
+use super::sys::next_full_xid;
 use crate::pg::error::raise_with;
 use crate::pg::memory::Context;
 
@@ -32,7 +32,6 @@ struct Scan {
     distinct: Hll<Context>,
     identity: Identity,
     rows: u64,
-    scratch: Arena,
 }
 
 #[pg_guard]
@@ -56,7 +55,6 @@ pub unsafe extern "C-unwind" fn build(
         distinct: Hll::new(14, Context::current()),
         identity: Identity::plain(Class::spelled(&[Symbol::Row])),
         rows: 0,
-        scratch: Arena::new(),
     };
     report(pg_sys::PROGRESS_CREATEIDX_SUBPHASE, PHASE_SCAN);
     // SAFETY: as above.
@@ -64,7 +62,9 @@ pub unsafe extern "C-unwind" fn build(
 
     // The scan left out rows that only older snapshots see, such as those of a standby.
     meta.trusted_from = next_full_xid();
-    let capacity = options.capacity.max(scan.distinct.summary().estimate() as f64 * HEADROOM);
+    // Chosen keys can inflate an estimate, but not the number of rows.
+    let keys = scan.rows.min(scan.distinct.summary().estimate() as u64);
+    let capacity = options.capacity.max(keys as f64 * HEADROOM);
     let stage = start(storage, &mut meta, capacity as u64);
     report(pg_sys::PROGRESS_CREATEIDX_SUBPHASE, PHASE_WRITE);
     report(pg_sys::PROGRESS_CREATEIDX_TUPLES_TOTAL, scan.rows as i64);
@@ -122,9 +122,7 @@ unsafe extern "C-unwind" fn take_row(
     // SAFETY: `state` is the scan.
     let scan = unsafe { &mut *state.cast::<Scan>() };
     // SAFETY: the arrays hold the index's keys.
-    let key = scan.scratch.run(|| unsafe { scan.hasher.hash(values, nulls) });
-    scan.scratch.reset();
-    if let Some(key) = key {
+    if let Some(key) = unsafe { scan.hasher.hash(values, nulls) } {
         scan.spool.push(scramble(key, scan.seed));
         scan.distinct.add(Hashed { hash: key, identity: scan.identity }).expect("all keys have one identity");
         scan.rows += 1;

@@ -21,6 +21,7 @@ sql_function! {
         routine.aminsert = Some(insert::insert);
         routine.ambulkdelete = Some(bulk_delete);
         routine.amvacuumcleanup = Some(vacuum_cleanup);
+        routine.amcostestimate = Some(estimate_cost);
         routine.amoptions = Some(options::parse);
         routine.amvalidate = Some(validate_operator_class);
         Ok(Some(routine.into_pg().into()))
@@ -54,6 +55,21 @@ extern "C-unwind" fn vacuum_cleanup(
     stats: *mut pg_sys::IndexBulkDeleteResult,
 ) -> *mut pg_sys::IndexBulkDeleteResult {
     stats
+}
+
+/// The planner requires this, though it has no use for a path that cannot be scanned.
+unsafe extern "C-unwind" fn estimate_cost(
+    _planner: *mut pg_sys::PlannerInfo,
+    _path: *mut pg_sys::IndexPath,
+    _loops: f64,
+    startup_cost: *mut f64,
+    total_cost: *mut f64,
+    selectivity: *mut f64,
+    correlation: *mut f64,
+    pages: *mut f64,
+) {
+    // SAFETY: PostgreSQL passes a place for each.
+    unsafe { (*startup_cost, *total_cost, *selectivity, *correlation, *pages) = (1e10, 1e10, 1.0, 0.0, 1.0) }
 }
 
 /// An operator class supplies nothing to this method, so none can be wrong.

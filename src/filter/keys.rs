@@ -11,6 +11,8 @@ use crate::pg::value::ValueHasher;
 
 pub struct KeyHasher {
     columns: sketch_core::Vec<ValueHasher, Context>,
+    /// For what hashing detoasts or folds: an INSERT never frees the context that it calls an index in.
+    scratch: Context,
 }
 
 impl KeyHasher {
@@ -23,7 +25,7 @@ impl KeyHasher {
             unsafe { key_types(index) }
                 .map(|(oid, collation)| ValueHasher::new(oid, collation, memory).unwrap_or_else(|error| raise(error))),
         );
-        KeyHasher { columns }
+        KeyHasher { columns, scratch: memory.child() }
     }
 
     /// The key's hash, or none if a column is NULL, since such a key equals nothing.
@@ -31,6 +33,17 @@ impl KeyHasher {
     /// # Safety
     /// `values` and `nulls` have an entry of the right type for each column.
     pub unsafe fn hash(&mut self, values: *const Datum, nulls: *const bool) -> Option<u64> {
+        let scratch = self.scratch;
+        // SAFETY: the caller's promise.
+        let key = scratch.enter(|| unsafe { self.combine(values, nulls) });
+        // SAFETY: the context is live. Most keys allocate nothing, and the test saves them a call.
+        if !unsafe { (*scratch.0).isReset } {
+            scratch.reset();
+        }
+        key
+    }
+
+    unsafe fn combine(&mut self, values: *const Datum, nulls: *const bool) -> Option<u64> {
         let mut key = 0;
         for (column, hasher) in self.columns.iter_mut().enumerate() {
             // SAFETY: the caller's promise.

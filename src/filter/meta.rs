@@ -179,7 +179,7 @@ impl Meta {
         let mut meta = Meta::new(u64_at(16), f64::from_bits(u64_at(24)));
         meta.trusted_from = u64_at(32);
         meta.prepared = u32_at(40);
-        if !(1..=MAX_STAGES).contains(&stage_count) || !(meta.fp_rate > 0.0 && meta.fp_rate < 1.0) {
+        if !(1..=MAX_STAGES).contains(&stage_count) || !(MIN_STAGE_RATE..1.0).contains(&meta.fp_rate) {
             return Err(Unreadable::Nonsense);
         }
         for at in (STAGES_AT..).step_by(STAGE_BYTES).take(stage_count) {

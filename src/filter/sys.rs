@@ -128,14 +128,6 @@ impl Arena {
     pub fn run<T>(&self, work: impl FnOnce() -> T) -> T {
         self.0.enter(work)
     }
-
-    /// Costs next to nothing if nothing was allocated.
-    pub fn reset(&mut self) {
-        // SAFETY: the context is live.
-        if !unsafe { (*self.0.0).isReset } {
-            self.0.reset();
-        }
-    }
 }
 
 impl Drop for Arena {

@@ -138,20 +138,20 @@ fn fetch(storage: Storage, block: u32) -> Result<Box<Page>, Damage> {
         let (memory, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
         pg_sys::BeginInternalSubTransaction(std::ptr::null());
         let copy = PgTryBuilder::new(|| Ok(Box::new(*(*storage).share(Seal { block, salt: 0 }).unchecked())))
-            .catch_others(|error| Err(error))
+            .catch_others(|error| Err(Box::new(error)))
             .execute();
         match copy {
             Ok(_) => pg_sys::ReleaseCurrentSubTransaction(),
             Err(_) => pg_sys::RollbackAndReleaseCurrentSubTransaction(),
         }
         (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (memory, owner);
-        copy.map_err(|error| match &error {
+        copy.map_err(|error| match &*error {
             CaughtError::PostgresError(report) | CaughtError::ErrorReport(report)
                 if UNREADABLE.contains(&report.sql_error_code()) =>
             {
                 Damage::decode(report.message())
             }
-            _ => error.rethrow(),
+            _ => (*error).rethrow(),
         })
     }
 }

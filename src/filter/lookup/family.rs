@@ -4,6 +4,8 @@
 //! them the other way round, so after waiting out an ALTER TABLE that rewrites the table, or a
 //! TRUNCATE and reload, its snapshot would see no rows at all.
 
+use std::collections::HashSet;
+
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Oid, TransactionId};
 
@@ -20,11 +22,11 @@ pub struct Member {
 
 /// Locks, watches and lists a locked table and all its descendants, parents first.
 pub fn members(table: Oid) -> Vec<Member> {
-    let (mut members, mut pending) = (Vec::new(), vec![table]);
+    let (mut members, mut pending, mut seen) = (Vec::new(), vec![table], HashSet::new());
     while let Some(oid) = pending.pop() {
         watch::relation(oid);
         members.extend(Member::read(oid, std::ptr::null_mut()));
-        pending.extend(children(oid));
+        pending.extend(children(oid).into_iter().filter(|&child| seen.insert(child)));
     }
     members
 }

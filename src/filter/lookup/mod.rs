@@ -61,6 +61,13 @@ impl Site {
         unsafe {
             let info = (*call.raw()).flinfo;
             if (*info).fn_extra.is_null() {
+                if (*info).fn_expr.is_null() {
+                    raise_with(
+                        PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED,
+                        "cannot determine the types of the look-up's arguments",
+                        "Call the function from a query.",
+                    );
+                }
                 let index_type = (call.arity() > 1).then(|| call.arg_type(1));
                 let site = Site { key_type: call.arg_type(0), index_type, prepared: None };
                 let mut memory = PgMemoryContexts::For((*info).fn_mcxt);
@@ -123,7 +130,9 @@ impl Prepared {
         // Compiling a probe checks the role's right to the functions in it.
         let probe = earlier
             .filter(|old| Rc::ptr_eq(&old.question, &question) && old.moment.role == moment.role)
-            .map_or_else(|| Probe::new(&question.definition.keys), |old| old.probe);
+            .map(|old| old.probe)
+            .filter(Probe::outlasts_statement)
+            .unwrap_or_else(|| Probe::new(&question.definition.keys));
         Prepared { subject: KeptSubject::new(subject), moment, question, probe, reader, is_snapshot_outrun }
     }
 

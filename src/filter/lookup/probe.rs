@@ -36,6 +36,11 @@ impl Probe {
         }
     }
 
+    /// A named row type can be altered between statements.
+    pub fn outlasts_statement(&self) -> bool {
+        self.row.is_none() || self.given.0 == pg_sys::RECORDOID
+    }
+
     /// # Safety
     /// `argument` is of type `oid`, and `keys` are those that this was made for.
     pub unsafe fn set(&mut self, keys: &[Key], argument: Option<Datum>, oid: Oid) {

@@ -19,9 +19,12 @@ use crate::filter::watch;
 /// After this many tries that DDL overtook, a look-up does without the filters.
 const MAX_TRIES: usize = 4;
 
+/// By whether the subject is an index, and by its OID.
+type Questions = BTreeMap<(bool, u32), Rc<Question>>;
+
 thread_local! {
     /// Never dropped: by the time a thread's destructors run, PostgreSQL has shut down.
-    static KNOWN: ManuallyDrop<RefCell<BTreeMap<(bool, u32), Rc<Question>>>> =
+    static KNOWN: ManuallyDrop<RefCell<Questions>> =
         const { ManuallyDrop::new(RefCell::new(BTreeMap::new())) };
 }
 
