@@ -101,14 +101,19 @@ def test_partition_being_detached_is_seen_by_older_snapshots(db):
     db.run("CREATE TABLE late PARTITION OF users FOR VALUES FROM ('u') TO ('v')")
     sign_up(db, 1, 10)
     old, holder, detacher = db.connect(), db.connect(), db.connect()
-    old.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    old.run("BEGIN ISOLATION LEVEL REPEATABLE READ")
+    snapshot = old.value("SELECT pg_export_snapshot()")
     holder.run("BEGIN; LOCK ONLY users IN ACCESS SHARE MODE")
     with in_background(once(detacher, "ALTER TABLE users DETACH PARTITION late CONCURRENTLY")):
         wait_for_lock(db, detacher)
-        answers = taken(old, 20), taken(db, 20)
-        old.close()
-        holder.close()
-    assert answers == (10, 0)
+        try:
+            assert taken(db, 20) == 0
+            # What the session remembers from that look-up must serve an older snapshot too.
+            db.run(f"BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT '{snapshot}'")
+            assert taken(db, 20) == 10
+        finally:
+            for session in old, holder, db:
+                session.close()
 
 
 @pytest.mark.parametrize("has_asked", [False, True])
