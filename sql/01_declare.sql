@@ -91,16 +91,19 @@ BEGIN
 END
 $$;
 
--- Declares an aggregate over the state of one sketch type. `more` holds further options.
+-- Declares an aggregate over the state of one sketch type.
 CREATE PROCEDURE sketch.declare_aggregate(
-    signature text, sketch text, step text, finish text, description text, more text DEFAULT '')
+    signature text, sketch text, step text, finish text, description text)
 LANGUAGE plpgsql AS $$
+DECLARE
+    moving text := CASE WHEN (sketch, step) = ('hll', 'merge_step') THEN
+        ', MSTYPE = internal, MSFUNC = hll_window_push, MINVFUNC = hll_window_pop, MFINALFUNC = hll_window_' || finish END;
 BEGIN
     -- SSPACE lies between a small state and a full one. It caps the groups that hash aggregation holds at once.
     EXECUTE format($sql$
         CREATE AGGREGATE %1$s (STYPE = internal, SSPACE = %2$s, SFUNC = %3$s_%4$s, FINALFUNC = %3$s_%5$s,
             COMBINEFUNC = %3$s_combine, SERIALFUNC = %3$s_serialize, DESERIALFUNC = %3$s_deserialize, PARALLEL = SAFE %6$s);
         COMMENT ON AGGREGATE %1$s IS %7$L;
-    $sql$, signature, CASE sketch WHEN 'hll' THEN 2048 ELSE 65536 END, sketch, step, finish, more, description);
+    $sql$, signature, CASE sketch WHEN 'hll' THEN 2048 ELSE 65536 END, sketch, step, finish, moving, description);
 END
 $$;

@@ -39,6 +39,15 @@ CREATE FUNCTION hll_compare(sketch hll, INOUT exact bigint, confidence double pr
     AS 'MODULE_PATHNAME', 'pg_sketch_hll_compare' LANGUAGE C IMMUTABLE STRICT PARALLEL SAFE COST 20;
 COMMENT ON FUNCTION hll_compare IS 'the estimate beside an exact count, and how surprising the difference is';
 
+CREATE FUNCTION hll_overlap(a hll, b hll, confidence double precision DEFAULT 0.95, OUT only_a bigint, OUT only_b bigint,
+        OUT common bigint, OUT jaccard double precision, OUT common_lower bigint, OUT common_upper bigint)
+    AS 'MODULE_PATHNAME', 'pg_sketch_hll_overlap' LANGUAGE C IMMUTABLE STRICT PARALLEL SAFE COST 5000;
+COMMENT ON FUNCTION hll_overlap IS 'how many values are in one sketch, the other and both, with bounds on the last';
+
+CALL sketch.declare_support('hll', 'window_push', 'internal, hll', 'internal', is_strict => false);
+CALL sketch.declare_support('hll', 'window_pop', 'internal, hll', 'internal', is_strict => false);
+CALL sketch.declare_support('hll', 'window_finish', 'internal', 'hll', is_strict => false);
+CALL sketch.declare_support('hll', 'window_finish_estimate', 'internal', 'bigint', is_strict => false);
 CALL sketch.declare_support('hll', 'add_step', 'internal, anycompatible, integer', 'internal', is_strict => false);
 CALL sketch.declare_support('hll', 'finish_estimate', 'internal', 'bigint', is_strict => false);
 

@@ -28,7 +28,7 @@ impl Paging {
     pub fn of(start: &[u8], total: usize) -> Result<Self> {
         match *start {
             [first, ..] if first != MAGIC => Err(not_a_sketch(first)),
-            _ if total <= PREFIX_BYTES + CRC_BYTES => Err(Error::malformed(format_args!("cut short at {total} bytes"))),
+            _ if total <= PREFIX_BYTES + CRC_BYTES => Err(cut_short(total)),
             _ if total > MOST_BYTES => Err(too_large(total)),
             [_, _, shift @ 7..=20, ..] => Ok(Self { shift, total }),
             _ => Err(Error::malformed("the page size is out of range")),
@@ -109,6 +109,7 @@ impl Head {
     fn explain(first: &[u8], paging: Paging, mismatch: Error) -> Error {
         match Self::parse(first, paging) {
             Ok(head) if first.len() < paging.stride() && head.stored_len() > paging.total => head.wrong_length(),
+            Err(_) if Header::ends_early(&first[PREFIX_BYTES..]) => cut_short(paging.total),
             _ => mismatch,
         }
     }
@@ -227,6 +228,11 @@ fn with_crcs(len: usize, shift: u8) -> usize {
 #[cold]
 fn not_a_sketch(first: u8) -> Error {
     Error::malformed(format_args!("it starts with byte 0x{first:02x}, not 0x{MAGIC:02x}"))
+}
+
+#[cold]
+fn cut_short(total: usize) -> Error {
+    Error::malformed(format_args!("cut short at {total} bytes"))
 }
 
 #[cold]

@@ -1,9 +1,10 @@
 //! What a stored sketch says of itself. The order of fields and variants is part of the stored format.
 
-use crate::bloom;
 use crate::hash::Identity;
 use crate::{Error, Result};
+use crate::{bloom, topk};
 use bincode::config::{Configuration, standard};
+use bincode::error::DecodeError;
 use serde::{Deserialize, Serialize};
 
 /// Little-endian, with variable-length integers.
@@ -23,6 +24,7 @@ pub enum Layout {
     HllDense { precision: u8, base: u8 },
     BloomList(bloom::Parameters),
     BloomDense(bloom::Parameters),
+    Topk(topk::Totals),
 }
 
 impl Layout {
@@ -30,6 +32,7 @@ impl Layout {
         match self {
             Self::HllList { .. } | Self::HllDense { .. } => "hll",
             Self::BloomList(_) | Self::BloomDense(_) => "bloom",
+            Self::Topk(_) => "topk",
         }
     }
 
@@ -60,6 +63,13 @@ impl Layout {
 impl Header {
     pub(crate) fn write(&self, out: &mut [u8]) -> usize {
         bincode::serde::encode_into_slice(self, out, CONFIGURATION).expect("the buffer holds the longest header")
+    }
+
+    pub(crate) fn ends_early(bytes: &[u8]) -> bool {
+        matches!(
+            bincode::serde::decode_from_slice::<Self, _>(bytes, CONFIGURATION),
+            Err(DecodeError::UnexpectedEnd { .. })
+        )
     }
 
     /// The header at the start of `bytes`, and its length.

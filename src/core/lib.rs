@@ -13,6 +13,8 @@ pub mod hll;
 mod memory;
 mod set;
 mod sketch;
+pub mod topk;
+pub mod window;
 
 pub use error::{Error, Fault, Result};
 pub use memory::{Append, Heap, Memory, Vec};

@@ -1,6 +1,7 @@
 //! One call from SQL: its arguments, its cache and its result.
 
 use super::error::raise;
+use super::label::Labeller;
 use super::memory::Context;
 use super::toast::Toasted;
 use super::value::ValueHasher;
@@ -229,6 +230,17 @@ impl Call {
         self.datum(index).map(|datum| unsafe { hasher.hash_under(key, datum) }).transpose()
     }
 
+    pub fn labeller(self, index: usize) -> Result<&'static mut Labeller> {
+        self.cached(|_| Ok(Labeller::new(self.arg_type(index))))
+    }
+
+    /// Lends `read` the raw form of this call's one polymorphic argument, which is not NULL.
+    #[inline(always)]
+    pub fn with_raw<R>(self, index: usize, read: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+        // SAFETY: the labeller was made for this argument's type.
+        unsafe { self.labeller(index)?.with_raw(self.required(index), read) }
+    }
+
     pub fn sketch_hash(self, index: usize) -> Hashed {
         // SAFETY: the argument is declared as sketch_hash.
         unsafe { self.required(index).cast_mut_ptr::<Hashed>().read_unaligned() }
@@ -253,23 +265,6 @@ impl Call {
         // SAFETY: the call is live.
         assert!(unsafe { pg_sys::AggCheckCallContext(self.0, &mut memory) } != 0, "not called as an aggregate");
         Ok(Context(memory).keep(make(Context(memory))?))
-    }
-
-    /// A row of the function's OUT parameters.
-    pub fn row<const N: usize>(self, fields: [Option<Datum>; N]) -> Returned {
-        // SAFETY: the function is declared to return a row, and its fields are counted before they are used.
-        unsafe {
-            let shape = *self.cached(|memory| {
-                let mut shape = std::ptr::null_mut();
-                memory.enter(|| pg_sys::get_call_result_type(self.0, std::ptr::null_mut(), &mut shape));
-                assert!(!shape.is_null() && (*shape).natts as usize == N, "the declared result has another shape");
-                Ok(pg_sys::BlessTupleDesc(shape))
-            })?;
-            let mut values = fields.map(|field| field.unwrap_or(Datum::null()));
-            let mut nulls = fields.map(|field| field.is_none());
-            let tuple = pg_sys::heap_form_tuple(shape, values.as_mut_ptr(), nulls.as_mut_ptr());
-            Ok(Some(pg_sys::HeapTupleHeaderGetDatum((*tuple).t_data)))
-        }
     }
 }
 

@@ -45,20 +45,35 @@ impl Context {
 unsafe impl Allocator for Context {
     #[inline(never)]
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-        assert!(layout.align() <= pg_sys::MAXIMUM_ALIGNOF as usize);
-        // SAFETY: the context is live. Running out of memory raises an error.
-        let chunk = unsafe { pg_sys::MemoryContextAllocHuge(self.0, layout.size()) };
-        if layout.size() >= 2 * HUGE_PAGE_BYTES {
-            prefer_huge_pages(chunk, layout.size());
+        let padding = if is_over_aligned(layout) { layout.align() } else { 0 };
+        // SAFETY: the context is live, and running out of memory raises an error. An over-aligned start lies from one
+        // word to `padding` bytes into the chunk, which leaves room for the chunk's address just before it.
+        unsafe {
+            let chunk = pg_sys::MemoryContextAllocHuge(self.0, layout.size() + padding);
+            if layout.size() >= 2 * HUGE_PAGE_BYTES {
+                prefer_huge_pages(chunk, layout.size());
+            }
+            let mut start = chunk.cast::<u8>();
+            if padding > 0 {
+                start = start.add(padding - start.addr() % padding);
+                start.cast::<*mut c_void>().sub(1).write(chunk);
+            }
+            Ok(NonNull::slice_from_raw_parts(NonNull::new(start).ok_or(AllocError)?, layout.size()))
         }
-        Ok(NonNull::slice_from_raw_parts(NonNull::new(chunk.cast()).ok_or(AllocError)?, layout.size()))
     }
 
     #[inline(never)]
-    unsafe fn deallocate(&self, chunk: NonNull<u8>, _: Layout) {
-        // SAFETY: the chunk came from `allocate`.
-        unsafe { pg_sys::pfree(chunk.as_ptr().cast()) }
+    unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
+        // SAFETY: the memory came from `allocate`, with this layout.
+        unsafe {
+            let start = start.as_ptr().cast::<c_void>();
+            pg_sys::pfree(if is_over_aligned(layout) { start.cast::<*mut c_void>().sub(1).read() } else { start });
+        }
     }
+}
+
+fn is_over_aligned(layout: Layout) -> bool {
+    layout.align() > pg_sys::MAXIMUM_ALIGNOF as usize
 }
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;

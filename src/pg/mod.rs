@@ -3,7 +3,10 @@
 #[macro_use]
 pub mod call;
 pub mod error;
+pub mod label;
 pub mod memory;
+pub mod rows;
+pub mod settings;
 pub mod toast;
 pub mod value;
 pub mod varlena;

@@ -16,6 +16,8 @@ fn asked(call: Call, first: usize) -> Result<(f64, f64)> {
 }
 
 impl SqlSketch for Bloom {
+    const PARAMETERS: usize = 2;
+
     fn with_parameters(call: Call, first: usize, memory: Context) -> Result<Self> {
         let (capacity, fp_rate) = asked(call, first)?;
         Ok(Self::new(Parameters::new(capacity, fp_rate)?, memory))
@@ -28,7 +30,7 @@ impl SqlSketch for Bloom {
     }
 
     #[inline(always)]
-    fn add_argument(&mut self, call: Call) -> Result<bool> {
+    fn add_argument(&mut self, call: Call, _: usize) -> Result<bool> {
         call.hashed(1)?.map_or(Ok(false), |value| self.add(value).map(|()| true))
     }
 }

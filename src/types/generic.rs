@@ -8,14 +8,17 @@ use sketch_core::{Error, Fault, Result, Sketch};
 
 /// What a type adds to its algorithm to be used from SQL.
 pub trait SqlSketch: Sketch<Context> + 'static {
+    /// How many parameters its add aggregate takes at most.
+    const PARAMETERS: usize;
+
     /// An empty sketch with the parameters that start at argument `first`, or the defaults for any left out.
     fn with_parameters(call: Call, first: usize, memory: Context) -> Result<Self>;
 
     /// Whether this sketch has the parameters that start at argument `first`.
     fn has_parameters(&self, call: Call, first: usize) -> Result<bool>;
 
-    /// Adds the value that is the second argument. Returns whether there was one.
-    fn add_argument(&mut self, call: Call) -> Result<bool>;
+    /// Adds the value that is the second argument, with its weight if the type has one. Returns whether there was one.
+    fn add_argument(&mut self, call: Call, weight_at: usize) -> Result<bool>;
 
     /// Makes a checked value from bytes that come from outside, for a column with this type modifier.
     fn accept(bytes: &[u8], _typmod: i32) -> Returned {
@@ -70,7 +73,7 @@ pub fn add<S: SqlSketch>(call: Call) -> Returned {
         Some(sketch) => sketch,
         None => S::with_parameters(call, call.arity(), Context::current())?,
     };
-    if sketch.add_argument(call)? { encoded(&mut sketch) } else { Ok(call.datum(0)) }
+    if sketch.add_argument(call, 2)? { encoded(&mut sketch) } else { Ok(call.datum(0)) }
 }
 
 pub fn merge<S: SqlSketch>(call: Call) -> Returned {
@@ -86,7 +89,7 @@ pub fn add_step<S: SqlSketch>(call: Call) -> Returned {
     if call.arity() > 2 && !sketch.has_parameters(call, 2)? {
         return Err(parameters_vary());
     }
-    sketch.add_argument(call)?;
+    sketch.add_argument(call, 2 + S::PARAMETERS)?;
     pointer(sketch)
 }
 

@@ -6,7 +6,7 @@ use crate::pg::memory::Context;
 use crate::pg::varlena;
 use pgrx::IntoDatum;
 use pgrx::pg_sys::Datum;
-use sketch_core::hll::{self, Summary, UNSET, check_precision};
+use sketch_core::hll::{self, Overlap, Summary, UNSET, check_precision};
 use sketch_core::{Error, Fault, Result, Sketch};
 
 pub type Hll = hll::Hll<Context>;
@@ -17,6 +17,8 @@ fn log2m(call: Call, index: usize) -> Result<Option<i32>> {
 }
 
 impl SqlSketch for Hll {
+    const PARAMETERS: usize = 1;
+
     fn with_parameters(call: Call, first: usize, memory: Context) -> Result<Self> {
         Ok(Self::new(log2m(call, first)?.map_or(Ok(UNSET), check_precision)?, memory))
     }
@@ -27,7 +29,7 @@ impl SqlSketch for Hll {
     }
 
     #[inline(always)]
-    fn add_argument(&mut self, call: Call) -> Result<bool> {
+    fn add_argument(&mut self, call: Call, _: usize) -> Result<bool> {
         call.hashed(1)?.map_or(Ok(false), |value| self.add(value).map(|()| true))
     }
 
@@ -117,6 +119,19 @@ sql_function! {
     fn hll_bounds(call) {
         let bounds = summary(call)?.bounds(float8(call.required(1)))?;
         call.row([bounds.estimate, bounds.lower, bounds.upper].map(i64::into_datum))
+    }
+
+    fn hll_overlap(call) {
+        let (Some(first), Some(second)) = (decoded(call, 0)?, decoded(call, 1)?) else { return Ok(None) };
+        let overlap = Overlap::of::<Context>(first, second, float8(call.required(2)))?;
+        call.row([
+            overlap.only_first.into_datum(),
+            overlap.only_second.into_datum(),
+            overlap.common.into_datum(),
+            overlap.jaccard().into_datum(),
+            overlap.common_lower.into_datum(),
+            overlap.common_upper.into_datum(),
+        ])
     }
 
     fn hll_compare(call) {

@@ -8,11 +8,14 @@ use sketch_core::envelope::VERSION;
 use sketch_core::hash::Identity;
 use sketch_core::header::Layout;
 use sketch_core::hll::UNSET;
+use sketch_core::topk::Totals;
 
 /// As JSON. An unset sketch has none.
 fn parameters(layout: Layout) -> String {
     match layout {
         Layout::HllList { precision: UNSET, .. } | Layout::BloomList(Parameters { capacity: 0, .. }) => "{}".into(),
+        Layout::Topk(Totals { k: 0, .. }) => "{}".into(),
+        Layout::Topk(Totals { k, .. }) => format!(r#"{{"k": {k}}}"#),
         Layout::HllList { precision, .. } | Layout::HllDense { precision, .. } => {
             format!(r#"{{"log2m": {precision}}}"#)
         }

@@ -3,6 +3,7 @@
 use super::io::{from_hex, to_hex};
 use crate::pg::call::{Call, Returned, pointer};
 use crate::pg::memory::Context;
+use crate::pg::value::append_utf8;
 use crate::pg::varlena;
 use sketch_core::hash::{Hashed, Key};
 use sketch_core::{Append, Error, Result, Vec};
@@ -21,7 +22,9 @@ fn key(call: Call) -> Result<Key> {
             last.key = None;
             last.secret.clear();
             last.secret.append_slice(secret);
-            last.key = Some(Key::new(&crate::pg::value::utf8(secret))?);
+            let mut utf8 = Vec::new_in(Context::current());
+            append_utf8(secret, &mut utf8);
+            last.key = Some(Key::new(&utf8)?);
         }
         Ok(())
     })?;

@@ -9,3 +9,5 @@ mod info;
 mod io;
 mod keyed;
 mod probe;
+mod topk;
+mod window;

@@ -3,11 +3,14 @@
 mod body;
 mod dense;
 mod estimate;
+mod likelihood;
 mod list;
+mod overlap;
 pub mod stored;
 mod token;
 
 pub use estimate::{Bounds, Histogram, Summary, nominal_error};
+pub use overlap::Overlap;
 
 use crate::envelope::{Stored, seal};
 use crate::hash::{Hashed, Identity};

@@ -7,6 +7,8 @@ mod numeric;
 mod resolve;
 mod scalar;
 
+pub use scalar::{append_utf8, server_text};
+
 use super::memory::Context;
 use super::varlena;
 use container::{Array, Range, Row};
@@ -169,13 +171,6 @@ impl Encoder {
         // SAFETY: as for `encode`.
         framed(symbol, out, |out| unsafe { self.encode(datum, out, depth) })
     }
-}
-
-/// Text in the server's encoding, as UTF-8.
-pub fn utf8(server_text: &[u8]) -> Buffer {
-    let mut converted = Vec::new_in(Context::current());
-    scalar::text(server_text, &mut converted);
-    converted
 }
 
 const NULL_MEMBER: u8 = 0;

@@ -38,19 +38,22 @@ impl Scalar {
                 Self::Numeric => numeric::encode(bytes(datum), out),
                 Self::Float4 => float(f32::from_bits(datum.value() as u32).into(), out),
                 Self::Float8 => float(f64::from_bits(datum.value() as u64), out),
-                Self::Text => text(bytes(datum), out),
+                Self::Text => append_utf8(bytes(datum), out),
                 Self::PaddedText => {
                     let padded = bytes(datum);
-                    text(&padded[..padded.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)], out);
+                    append_utf8(
+                        &padded[..padded.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)],
+                        out,
+                    );
                 }
-                Self::CString => text(CStr::from_ptr(datum.cast_mut_ptr()).to_bytes(), out),
+                Self::CString => append_utf8(CStr::from_ptr(datum.cast_mut_ptr()).to_bytes(), out),
                 Self::Citext => {
                     // citext's own equality folds case under the default collation, whatever the column's is.
                     let mixed = bytes(datum);
                     let lower = pg_sys::ffi::pg_guard_ffi_boundary(|| {
                         str_tolower(mixed.as_ptr().cast(), mixed.len(), pg_sys::DEFAULT_COLLATION_OID)
                     });
-                    text(CStr::from_ptr(lower).to_bytes(), out);
+                    append_utf8(CStr::from_ptr(lower).to_bytes(), out);
                 }
                 Self::Enum => {
                     let label = pgrx::direct_function_call_as_datum(pg_sys::enum_out, &[Some(datum)]);
@@ -95,14 +98,29 @@ pub fn server_text_is_utf8() -> bool {
 }
 
 /// Appends text in the server's encoding as UTF-8.
-pub fn text(server_text: &[u8], out: &mut Buffer) {
-    if server_text.is_ascii() || server_text_is_utf8() {
-        return out.append_slice(server_text);
+pub fn append_utf8(text: &[u8], out: &mut Buffer) {
+    if text.is_ascii() || server_text_is_utf8() {
+        return out.append_slice(text);
     }
     // SAFETY: the encodings differ and the text is not empty, so the result is a new C string.
     let utf8 = unsafe {
-        let len = server_text.len() as i32;
-        CStr::from_ptr(pg_sys::pg_server_to_any(server_text.as_ptr().cast(), len, pg_sys::pg_enc::PG_UTF8 as i32))
+        let len = text.len() as i32;
+        CStr::from_ptr(pg_sys::pg_server_to_any(text.as_ptr().cast(), len, pg_sys::pg_enc::PG_UTF8 as i32))
     };
     out.append_slice(utf8.to_bytes());
+}
+
+/// A text datum in the server's encoding.
+pub fn server_text(utf8: &[u8]) -> Datum {
+    let text = if utf8.is_ascii() || server_text_is_utf8() {
+        utf8
+    } else {
+        // SAFETY: the encodings differ and the text is not empty, so the result is a new C string.
+        unsafe {
+            let converted =
+                pg_sys::pg_any_to_server(utf8.as_ptr().cast(), utf8.len() as i32, pg_sys::pg_enc::PG_UTF8 as i32);
+            CStr::from_ptr(converted).to_bytes()
+        }
+    };
+    crate::pg::varlena::copy_of(text).expect("a copy cannot fail")
 }
