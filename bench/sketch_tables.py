@@ -7,7 +7,9 @@ def small(bench: Bench, name: str, sketches: int, values: int) -> None:
     """Makes `name` and `peer.name`, with columns `day` and `sketch`."""
     series = f"FROM generate_series(day * {values}::bigint + 1, (day + 1) * {values}::bigint) g"
     for table, aggregate in both(name):
-        bench.table(table, f"SELECT day, (SELECT {aggregate} {series}) AS sketch FROM generate_series(1, {sketches}) day")
+        bench.table(
+            table, f"SELECT day, (SELECT {aggregate} {series}) AS sketch FROM generate_series(1, {sketches}) day"
+        )
 
 
 def dense(bench: Bench, name: str, sketches: int) -> None:

@@ -1,1 +1,11 @@
+//! Tests of the core crate, in one program so that they link once.
 
+mod bloom_accuracy;
+mod damage;
+mod golden;
+mod hll_accuracy;
+mod laws;
+mod overlap;
+mod support;
+mod topk_bounds;
+mod window;

@@ -13,12 +13,16 @@ def run(bench: Bench) -> None:
 
     for work, table, target in (f"merge {dense:,} dense sketches", "dense", 5), (f"merge {small:,} of 50", "small", 1):
         ours, peer = bench.time(
-            f"SELECT hll_merge_agg(sketch) FROM {table}", f"SELECT peer.hll_union_agg(sketch) FROM peer.{table}", runs=15
+            f"SELECT hll_merge_agg(sketch) FROM {table}",
+            f"SELECT peer.hll_union_agg(sketch) FROM peer.{table}",
+            runs=15,
         )
         bench.faster(work, ours, peer, "postgresql-hll", target)
 
     ours, peer = bench.time(
-        "SELECT sum(hll_estimate(sketch)) FROM dense", "SELECT sum(peer.hll_cardinality(sketch)) FROM peer.dense", runs=15
+        "SELECT sum(hll_estimate(sketch)) FROM dense",
+        "SELECT sum(peer.hll_cardinality(sketch)) FROM peer.dense",
+        runs=15,
     )
     bench.faster(f"estimate each of {dense:,} dense sketches", ours, peer, "postgresql-hll", 7)
 
