@@ -28,7 +28,7 @@ impl Shape {
     /// The smallest shape that keeps `fp_rate` with `capacity` keys, however they happen to fall.
     pub fn holding(capacity: u64, fp_rate: f64) -> Self {
         let halvings = (1..64).find(|&count| power(0.5, count) <= fp_rate).unwrap_or(64);
-        let probes = ((4 * u32::from(halvings) + 4) / 5).min(MOST_PROBES.into()) as u8;
+        let probes = (4 * u32::from(halvings)).div_ceil(5).min(MOST_PROBES.into()) as u8;
         let keeps = |blocks| Self { blocks, probes }.keeps(capacity, fp_rate);
         // No block holds as many keys as it has bits.
         let mut too_few = capacity / BLOCK_BITS as u64;
