@@ -113,7 +113,7 @@ def test_partition_being_detached_is_seen_by_older_snapshots(db):
             assert taken(db, 20) == 10
         finally:
             for session in old, holder, db:
-                session.close()
+                session.run("ROLLBACK")
 
 
 @pytest.mark.parametrize("has_asked", [False, True])

@@ -46,15 +46,23 @@ pub unsafe fn rewrite(tree: *mut Node, mut visit: Visitor) -> *mut Node {
     })
 }
 
-/// Locks and lists a relation's children, with any partition that only some snapshots still see.
-pub fn children(parent: Oid) -> Vec<Oid> {
-    let (no_flag, no_xid) = (std::ptr::null_mut(), std::ptr::null_mut());
-    // SAFETY: both outputs are optional, and the result is a list of OIDs.
-    unsafe {
+pub struct Children {
+    pub oids: Vec<Oid>,
+    /// One of them is a partition that only older snapshots still see.
+    pub is_one_detaching: bool,
+}
+
+/// Locks and lists a relation's children, as any snapshot may see them.
+pub fn children(parent: Oid) -> Children {
+    let mut is_one_detaching = false;
+    let (flag, no_xid) = (&raw mut is_one_detaching, std::ptr::null_mut());
+    // SAFETY: the last output is optional, and the result is a list of OIDs.
+    let oids = unsafe {
         oids(pg_sys::ffi::pg_guard_ffi_boundary(|| {
-            find_inheritance_children_extended(parent, false, ACCESS_SHARE, no_flag, no_xid)
+            find_inheritance_children_extended(parent, false, ACCESS_SHARE, flag, no_xid)
         }))
-    }
+    };
+    Children { oids, is_one_detaching }
 }
 
 /// # Safety

@@ -60,7 +60,7 @@ fn descend(filter: Filter, report: &dyn Fn(&Filter)) {
     if filter.index.kind() == pg_sys::RELKIND_PARTITIONED_INDEX {
         // Tables are locked before their indexes.
         children(filter.table.oid());
-        for (table, index) in children(filter.index.oid()).into_iter().filter_map(Relation::open_filter) {
+        for (table, index) in children(filter.index.oid()).oids.into_iter().filter_map(Relation::open_filter) {
             descend(Filter { table, index }, report);
         }
     } else if filter.index.is_within_reach() {

@@ -20,15 +20,32 @@ pub struct Member {
     changed_by: TransactionId,
 }
 
-/// Locks, watches and lists a locked table and all its descendants, parents first.
-pub fn members(table: Oid) -> Vec<Member> {
-    let (mut members, mut pending, mut seen) = (Vec::new(), vec![table], HashSet::new());
-    while let Some(oid) = pending.pop() {
-        watch::relation(oid);
-        members.extend(Member::read(oid, std::ptr::null_mut()));
-        pending.extend(children(oid).into_iter().filter(|&child| seen.insert(child)));
+#[derive(Default)]
+pub struct Family {
+    /// Parents come first.
+    pub members: Vec<Member>,
+    /// While a partition is being detached, snapshots differ on whether it belongs.
+    pub is_detaching: bool,
+}
+
+impl Family {
+    /// Locks, watches and lists a locked table and all its descendants.
+    pub fn of(table: Oid) -> Family {
+        let (mut family, mut pending, mut seen) = (Family::default(), vec![table], HashSet::new());
+        while let Some(oid) = pending.pop() {
+            watch::relation(oid);
+            family.members.extend(Member::read(oid, std::ptr::null_mut()));
+            let children = children(oid);
+            family.is_detaching |= children.is_one_detaching;
+            pending.extend(children.oids.into_iter().filter(|&child| seen.insert(child)));
+        }
+        family
     }
-    members
+
+    /// Whether a plain query would have had a later snapshot than the active one.
+    pub fn outran_snapshot(&self) -> bool {
+        self.members.iter().any(Member::outran_snapshot)
+    }
 }
 
 impl Member {
@@ -54,8 +71,7 @@ impl Member {
         }
     }
 
-    /// Whether a plain query would have had a later snapshot than the active one.
-    pub fn outran_snapshot(&self) -> bool {
+    fn outran_snapshot(&self) -> bool {
         // SAFETY: a look-up has an active snapshot.
         unsafe {
             let snapshot = pg_sys::GetActiveSnapshot();

@@ -121,7 +121,7 @@ impl Prepared {
     fn new(subject: Subject, earlier: Option<Prepared>) -> Prepared {
         let moment = Moment::now();
         let question = Question::about(&subject);
-        let is_snapshot_outrun = question.family.iter().any(family::Member::outran_snapshot);
+        let is_snapshot_outrun = question.family.outran_snapshot();
         let reader = question.coverage.as_ref().and_then(|coverage| {
             let is_usable = !is_snapshot_outrun && question.is_open_to(moment.role) && question.is_current();
             let reader = Reader::open(&coverage.indexes, full_xmin().filter(|_| is_usable)?);

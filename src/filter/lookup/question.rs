@@ -8,7 +8,7 @@ use std::rc::Rc;
 use pgrx::pg_sys::{self, Oid};
 
 use super::definition::Definition;
-use super::family::{self, Member};
+use super::family::Family;
 use super::subject::Subject;
 use super::table::TableQuery;
 use crate::filter::keys::KeyHasher;
@@ -37,7 +37,7 @@ pub struct Coverage {
 pub struct Question {
     pub definition: Definition,
     pub query: TableQuery,
-    pub family: Vec<Member>,
+    pub family: Family,
     pub coverage: Option<Coverage>,
     /// The value of `watch::catalog` before any of this was read.
     catalog: u64,
@@ -85,7 +85,7 @@ impl Question {
 
     fn lock(&self) {
         let indexes = self.coverage.iter().flat_map(|coverage| &coverage.indexes);
-        for &oid in self.family.iter().map(|table| &table.oid).chain(indexes) {
+        for &oid in self.family.members.iter().map(|table| &table.oid).chain(indexes) {
             // SAFETY: any OID may be locked.
             unsafe { pg_sys::LockRelationOid(oid, ACCESS_SHARE) };
         }
@@ -106,9 +106,9 @@ impl Question {
                 Some((table, definition))
             }
         })?;
-        let family = family::members(table.oid());
+        let family = Family::of(table.oid());
         Some(Question {
-            query: memory.run(|| TableQuery::new(&table, &definition)),
+            query: memory.run(|| TableQuery::new(&table, &definition, &family)),
             coverage: Coverage::find(&definition, &family, &memory),
             family,
             schema: table.class().relnamespace,
@@ -137,8 +137,8 @@ impl Question {
 }
 
 impl Coverage {
-    fn find(definition: &Definition, family: &[Member], memory: &Arena) -> Option<Coverage> {
-        let tables = family.iter().map(|table| Relation::locked(table.oid));
+    fn find(definition: &Definition, family: &Family, memory: &Arena) -> Option<Coverage> {
+        let tables = family.members.iter().map(|table| Relation::locked(table.oid));
         let with_rows = tables.filter(|table| table.kind() != pg_sys::RELKIND_PARTITIONED_TABLE);
         let indexes: Vec<Oid> = with_rows.map(|table| filter_on(&table, definition)).collect::<Option<_>>()?;
         let first = Relation::locked(*indexes.first()?);

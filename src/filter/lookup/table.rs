@@ -10,6 +10,7 @@ use pgrx::pg_sys::{self, Datum, Node, NodeTag, Oid};
 use pgrx::{PgBox, PgSqlErrorCode, pg_guard};
 
 use super::definition::{Definition, Key, variables};
+use super::family::Family;
 use crate::filter::relation::Relation;
 use crate::filter::sys::{pointers, type_name};
 use crate::pg::error::raise_with;
@@ -24,12 +25,13 @@ pub struct TableQuery {
     text: CString,
     splice: Box<Splice>,
     key_types: Vec<Oid>,
+    planning: u32,
     plan: OnceCell<pg_sys::SPIPlanPtr>,
 }
 
 impl TableQuery {
     /// The current memory context must outlive the result.
-    pub fn new(table: &Relation, definition: &Definition) -> TableQuery {
+    pub fn new(table: &Relation, definition: &Definition, family: &Family) -> TableQuery {
         let text = [b"SELECT FROM ", table.qualified_name().to_bytes(), b" WHERE $1 LIMIT 1"];
         // SAFETY: the definition holds expressions, and the list takes only those.
         let (key_types, condition) = unsafe {
@@ -46,6 +48,8 @@ impl TableQuery {
             text: CString::new(text.concat()).expect("names hold no zero byte"),
             splice: Box::new(Splice { table: definition.table, condition }),
             key_types,
+            // A generic plan would fix the partitions as one snapshot sees them.
+            planning: if family.is_detaching { pg_sys::CURSOR_OPT_CUSTOM_PLAN } else { 0 },
             plan: OnceCell::new(),
         }
     }
@@ -75,7 +79,7 @@ impl TableQuery {
         let splice = std::ptr::from_ref(&*self.splice).cast_mut().cast();
         // SAFETY: SPI is connected, and the splice outlives the plan.
         unsafe {
-            let plan = pg_sys::SPI_prepare_params(self.text.as_ptr(), Some(set_up), splice, 0);
+            let plan = pg_sys::SPI_prepare_params(self.text.as_ptr(), Some(set_up), splice, self.planning as i32);
             assert_eq!(pg_sys::SPI_keepplan(plan), 0, "the look-up could not be prepared");
             plan
         }
