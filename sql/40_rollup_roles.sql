@@ -6,7 +6,8 @@ CREATE SCHEMA sketch_internal;
 COMMENT ON SCHEMA sketch_internal IS 'pg_sketch: the catalog of rollups and the code behind schema sketch';
 
 CREATE SCHEMA sketch_store;
-COMMENT ON SCHEMA sketch_store IS 'pg_sketch: the tables of each rollup, and the helpers that any role must be able to name';
+COMMENT ON SCHEMA sketch_store IS
+  'pg_sketch: the tables of each rollup, and the helpers that any role must be able to name';
 GRANT USAGE ON SCHEMA sketch_store TO PUBLIC;
 
 -- SECURITY DEFINER forgets who called, and session_user is the wrong answer inside another role's function.
@@ -14,13 +15,15 @@ CREATE FUNCTION sketch_internal.definer_handler() RETURNS language_handler
   LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_definer_handler';
 COMMENT ON FUNCTION sketch_internal.definer_handler IS 'call handler of language sketch_definer';
 CREATE LANGUAGE sketch_definer HANDLER sketch_internal.definer_handler VALIDATOR pg_catalog.plpgsql_validator;
-COMMENT ON LANGUAGE sketch_definer IS 'PL/pgSQL that runs as its owner, with a pinned search_path, and knows its caller';
+COMMENT ON LANGUAGE sketch_definer IS
+  'PL/pgSQL that runs as its owner, with a pinned search_path, and knows its caller';
 
 CREATE FUNCTION sketch_internal.as_role_handler() RETURNS language_handler
   LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_as_role_handler';
 COMMENT ON FUNCTION sketch_internal.as_role_handler IS 'call handler of language sketch_as_role';
 CREATE LANGUAGE sketch_as_role HANDLER sketch_internal.as_role_handler VALIDATOR pg_catalog.plpgsql_validator;
-COMMENT ON LANGUAGE sketch_as_role IS 'PL/pgSQL that a superuser runs as the role in its first argument, as a restricted operation';
+COMMENT ON LANGUAGE sketch_as_role IS
+  'PL/pgSQL that a superuser runs as the role in its first argument, as a restricted operation';
 
 CREATE FUNCTION sketch_internal.caller() RETURNS oid
   STABLE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_caller';

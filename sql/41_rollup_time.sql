@@ -16,7 +16,8 @@ COMMENT ON FUNCTION sketch_store.instant(timestamp, text) IS 'the moment at whic
 
 CREATE FUNCTION sketch_store.instant(wall_clock date, time_zone text) RETURNS timestamptz
   IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_date_instant';
-COMMENT ON FUNCTION sketch_store.instant(date, text) IS 'the moment at which the clocks of a zone show midnight on a date';
+COMMENT ON FUNCTION sketch_store.instant(date, text) IS
+  'the moment at which the clocks of a zone show midnight on a date';
 
 CREATE FUNCTION sketch_internal.wall_clock(moment timestamptz, time_zone text) RETURNS timestamp
   IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_wall_clock';
@@ -67,7 +68,8 @@ COMMENT ON FUNCTION sketch_internal.seconds_of IS 'the rest of an interval, in s
 CREATE FUNCTION sketch_internal.divides(fine interval, coarse interval) RETURNS boolean IMMUTABLE LANGUAGE plpgsql AS $$
 BEGIN
   IF sketch_internal.months_of(fine) > 0 THEN
-    RETURN sketch_internal.months_of(coarse) > 0 AND sketch_internal.months_of(coarse) % sketch_internal.months_of(fine) = 0;
+    RETURN sketch_internal.months_of(coarse) > 0
+        AND sketch_internal.months_of(coarse) % sketch_internal.months_of(fine) = 0;
   END IF;
   RETURN CASE WHEN sketch_internal.months_of(coarse) > 0 THEN 86400 ELSE sketch_internal.seconds_of(coarse) END
          % sketch_internal.seconds_of(fine) = 0;

@@ -17,7 +17,8 @@ CREATE TABLE sketch_internal.rollup (
   refreshed_at     timestamptz,
   refresh_duration interval
 );
-COMMENT ON TABLE sketch_internal.rollup IS 'a row for each rollup; whoever changes a rollup''s buckets holds the lock on it';
+COMMENT ON TABLE sketch_internal.rollup IS
+  'a row for each rollup; whoever changes a rollup''s buckets holds the lock on it';
 
 CREATE TABLE sketch_internal.level (
   rollup_id integer,
@@ -28,7 +29,8 @@ CREATE TABLE sketch_internal.level (
   kept      tstzmultirange NOT NULL DEFAULT '{[-infinity,infinity)}',
   PRIMARY KEY (rollup_id, number)
 );
-COMMENT ON TABLE sketch_internal.level IS 'the levels of a rollup, finest first, and the times that retention has left in each';
+COMMENT ON TABLE sketch_internal.level IS
+  'the levels of a rollup, finest first, and the times that retention has left in each';
 
 CREATE TABLE sketch_internal.dimension (
   rollup_id  integer,
@@ -50,12 +52,14 @@ CREATE TABLE sketch_internal.measure_kind (
   number_type   text NOT NULL,
   number_sql    text NOT NULL
 );
-COMMENT ON TABLE sketch_internal.measure_kind IS 'how each kind of measure is stored, built from rows, merged and shown as a number';
+COMMENT ON TABLE sketch_internal.measure_kind IS
+  'how each kind of measure is stored, built from rows, merged and shown as a number';
 INSERT INTO sketch_internal.measure_kind VALUES
   ('count', false, 'bigint', 'count(*)', 'sum(%1$s)::bigint', '', 'bigint', '%1$s'),
   -- Exact sums do not depend on the order of the rows.
   ('sum', false, 'numeric', 'sum(%1$s)::numeric', 'sum(%1$s)', '', 'numeric', '%1$s'),
-  ('distinct', true, '@extschema@.hll', '@extschema@.hll_add_agg(%1$s, %2$L::integer)', '@extschema@.hll_merge_agg(%1$s)',
+  ('distinct', true, '@extschema@.hll', '@extschema@.hll_add_agg(%1$s, %2$L::integer)',
+      '@extschema@.hll_merge_agg(%1$s)',
    'distinct_', 'bigint', '@extschema@.hll_estimate(%1$s)');
 
 CREATE TABLE sketch_internal.measure (
@@ -67,7 +71,8 @@ CREATE TABLE sketch_internal.measure (
   parameter  text,
   PRIMARY KEY (rollup_id, number)
 );
-COMMENT ON TABLE sketch_internal.measure IS 'the measures of a rollup; number n is stored as column mn, and m0 is the row count';
+COMMENT ON TABLE sketch_internal.measure IS
+  'the measures of a rollup; number n is stored as column mn, and m0 is the row count';
 
 CREATE TABLE sketch_internal.bucket (
   rollup_id integer,
@@ -81,7 +86,8 @@ CREATE TABLE sketch_internal.bucket (
   PRIMARY KEY (rollup_id, level, starts)
 );
 CREATE INDEX bucket_overflows ON sketch_internal.bucket (rollup_id, level, starts) WHERE overflows;
-COMMENT ON TABLE sketch_internal.bucket IS 'each bucket that holds or once held events; its version rises whenever it is written';
+COMMENT ON TABLE sketch_internal.bucket IS
+  'each bucket that holds or once held events; its version rises whenever it is written';
 
 CREATE TABLE sketch_internal.correction (
   rollup_id     integer,
@@ -101,7 +107,8 @@ CREATE TABLE sketch_internal.source_tree (
   members   regclass[] NOT NULL DEFAULT '{}',
   departed  regclass[] NOT NULL DEFAULT '{}'
 );
-COMMENT ON TABLE sketch_internal.source_tree IS 'a source with its descendants, and the tables that were detached from it';
+COMMENT ON TABLE sketch_internal.source_tree IS
+  'a source with its descendants, and the tables that were detached from it';
 
 SELECT pg_catalog.pg_extension_config_dump('sketch_internal.rollup', '');
 SELECT pg_catalog.pg_extension_config_dump('sketch_internal.rollup_id_seq', '');
@@ -127,14 +134,16 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.level_of IS 'a level by its number';
 
-CREATE FUNCTION sketch_internal.levels_dividing(r sketch_internal.rollup, whole interval, finer_than integer DEFAULT NULL)
-  RETURNS integer[] STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.levels_dividing(
+  r sketch_internal.rollup, whole interval, finer_than integer DEFAULT NULL
+) RETURNS integer[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN ARRAY(SELECT number FROM sketch_internal.level
                WHERE rollup_id = r.id AND (finer_than IS NULL OR number < finer_than)
                  AND (whole IS NULL OR sketch_internal.divides(width, whole)) ORDER BY number);
 END $$;
-COMMENT ON FUNCTION sketch_internal.levels_dividing IS 'the levels from which buckets of a width can be made; all for NULL';
+COMMENT ON FUNCTION sketch_internal.levels_dividing IS
+  'the levels from which buckets of a width can be made; all for NULL';
 
 CREATE FUNCTION sketch_internal.all_dimensions(r sketch_internal.rollup) RETURNS integer[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
@@ -146,7 +155,8 @@ CREATE FUNCTION sketch_internal.all_measures(r sketch_internal.rollup) RETURNS i
 BEGIN
   RETURN ARRAY(SELECT number FROM sketch_internal.measure WHERE rollup_id = r.id ORDER BY number = 0, number);
 END $$;
-COMMENT ON FUNCTION sketch_internal.all_measures IS 'the numbers of a rollup''s measures, in the order of their columns';
+COMMENT ON FUNCTION sketch_internal.all_measures IS
+  'the numbers of a rollup''s measures, in the order of their columns';
 
 CREATE FUNCTION sketch_internal.match_name(given text, names text[]) RETURNS integer IMMUTABLE LANGUAGE plpgsql AS $$
 BEGIN
@@ -154,7 +164,8 @@ BEGIN
                   (SELECT min(place) FROM unnest(names) WITH ORDINALITY known(name, place)
                    WHERE lower(name) = lower(given) HAVING count(*) = 1));
 END $$;
-COMMENT ON FUNCTION sketch_internal.match_name IS 'the place of a name in a list: as spelled, or else in any letter case if only one fits';
+COMMENT ON FUNCTION sketch_internal.match_name IS
+  'the place of a name in a list: as spelled, or else in any letter case if only one fits';
 
 CREATE FUNCTION sketch_internal.dimension_number(r sketch_internal.rollup, given text) RETURNS integer
   STABLE LANGUAGE plpgsql AS $$
@@ -204,7 +215,8 @@ BEGIN
     WHERE w.ev_class = sketch_internal.store(r, part)::regclass
       AND d.refclassid = 'pg_class'::regclass AND d.refobjid = r.source);
 END $$;
-COMMENT ON FUNCTION sketch_internal.source_columns IS 'the columns of the source that a rollup reads, under their present names';
+COMMENT ON FUNCTION sketch_internal.source_columns IS
+  'the columns of the source that a rollup reads, under their present names';
 
 CREATE FUNCTION sketch_internal.time_column(r sketch_internal.rollup) RETURNS pg_attribute STABLE LANGUAGE plpgsql AS $$
 BEGIN

@@ -21,9 +21,11 @@ BEGIN
   IF has_table_privilege(caller, r.source, 'SELECT') THEN
     RETURN true;
   END IF;
-  RETURN (SELECT bool_and(has_column_privilege(caller, r.source, attnum, 'SELECT')) FROM sketch_internal.source_columns(r));
+  RETURN (SELECT bool_and(has_column_privilege(caller, r.source, attnum, 'SELECT'))
+      FROM sketch_internal.source_columns(r));
 END $$;
-COMMENT ON FUNCTION sketch_internal.may_read_source IS 'whether the caller can read every row and column that a rollup counts';
+COMMENT ON FUNCTION sketch_internal.may_read_source IS
+  'whether the caller can read every row and column that a rollup counts';
 
 CREATE FUNCTION sketch_internal.find_rollup(given text) RETURNS sketch_internal.rollup STABLE LANGUAGE plpgsql AS $$
 DECLARE
@@ -61,14 +63,16 @@ BEGIN
   -- An older snapshot would build buckets without rows whose notes someone else has consumed.
   IF current_setting('transaction_isolation') NOT IN ('read committed', 'read uncommitted') THEN
     RAISE invalid_transaction_state USING
-      MESSAGE = format('cannot change rollup "%s" in a %s transaction', r.name, current_setting('transaction_isolation')),
+      MESSAGE = format('cannot change rollup "%s" in a %s transaction', r.name,
+          current_setting('transaction_isolation')),
       HINT = 'Use BEGIN ISOLATION LEVEL READ COMMITTED.';
   END IF;
   PERFORM FROM sketch_internal.rollup WHERE id = r.id FOR NO KEY UPDATE;
   RETURN sketch_internal.owned_rollup(r.name);
 END $$;
 COMMENT ON FUNCTION sketch_internal.lock_rollup IS
-  'a rollup that the caller may manage, once no one else is changing its buckets; readers and writers do not wait for it';
+  'a rollup that the caller may manage, once no one else is changing its buckets; readers and writers do not wait for '
+  'it';
 
 CREATE FUNCTION sketch_internal.authorize(r sketch_internal.rollup, wants_sketches boolean) RETURNS jsonb
   STABLE LANGUAGE plpgsql AS $$

@@ -4,7 +4,8 @@
 
 CREATE TYPE sketch_internal.shape AS (width interval, dimensions integer[], measures integer[], filters jsonb[]);
 COMMENT ON TYPE sketch_internal.shape IS
-  'what a query returns: buckets of a width (NULL for one bucket, itself NULL), some columns, rows that pass every filter';
+  'what a query returns: buckets of a width (NULL for one bucket, itself NULL), some columns, rows that pass every '
+  'filter';
 
 CREATE FUNCTION sketch_internal.whole_shape(r sketch_internal.rollup, width interval) RETURNS sketch_internal.shape
   STABLE LANGUAGE plpgsql AS $$
@@ -13,7 +14,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.whole_shape IS 'every column and row of a rollup';
 
-CREATE FUNCTION sketch_internal.columns_sql(template text, numbers integer[]) RETURNS text IMMUTABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.columns_sql(template text, numbers integer[])
+  RETURNS text IMMUTABLE LANGUAGE plpgsql AS $$
 DECLARE
   number integer;
   list text := '';
@@ -34,7 +36,8 @@ BEGIN
           FROM sketch_internal.measure m JOIN sketch_internal.measure_kind k USING (kind)
           WHERE m.rollup_id = r.id AND m.number = ANY (measures));
 END $$;
-COMMENT ON FUNCTION sketch_internal.measures_sql IS 'a select list, after a comma, that builds or merges measures or shows them as numbers';
+COMMENT ON FUNCTION sketch_internal.measures_sql IS
+  'a select list, after a comma, that builds or merges measures or shows them as numbers';
 
 CREATE FUNCTION sketch_internal.max_ranges() RETURNS integer IMMUTABLE LANGUAGE sql RETURN 64;
 COMMENT ON FUNCTION sketch_internal.max_ranges IS 'how many separate ranges one query looks up in an index';
@@ -55,7 +58,8 @@ BEGIN
   END IF;
   FOREACH part IN ARRAY parts LOOP
     IF wall_clock_zone IS NULL THEN
-      arms := arms || format('%1$s >= %2$L::timestamptz AND %1$s < %3$L::timestamptz', column_name, lower(part), upper(part));
+      arms := arms
+          || format('%1$s >= %2$L::timestamptz AND %1$s < %3$L::timestamptz', column_name, lower(part), upper(part));
     ELSE
       -- Clocks jump, so the bounds allow for the offsets of the days before and after.
       arms := arms || (
@@ -68,9 +72,11 @@ BEGIN
   RETURN format('(%s)', coalesce(array_to_string(arms, ' OR '), 'false'))
     || CASE WHEN is_exact THEN '' ELSE format(' AND %s <@ %L::tstzmultirange', column_name, ranges) END;
 END $$;
-COMMENT ON FUNCTION sketch_internal.ranges_sql IS 'a condition that a time is in a set, in a form that indexes and partitions can use';
+COMMENT ON FUNCTION sketch_internal.ranges_sql IS
+  'a condition that a time is in a set, in a form that indexes and partitions can use';
 
-CREATE FUNCTION sketch_internal.filters_sql(r sketch_internal.rollup, filters jsonb[]) RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.filters_sql(r sketch_internal.rollup, filters jsonb[])
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
   filter jsonb;
   name text;
@@ -91,20 +97,24 @@ BEGIN
       SELECT format_type(a.atttypid, -1), coalesce((
           SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
           FROM pg_opclass c JOIN pg_amop m ON m.amopfamily = c.opcfamily JOIN pg_operator o ON o.oid = m.amopopr
-          WHERE c.opcmethod = (SELECT oid FROM pg_am WHERE amname = 'btree') AND c.opcdefault AND c.opcintype = a.atttypid
+          WHERE c.opcmethod = (SELECT oid FROM pg_am WHERE amname = 'btree') AND c.opcdefault
+              AND c.opcintype = a.atttypid
             AND m.amoplefttype = a.atttypid AND m.amoprighttype = a.atttypid AND m.amopstrategy = 3), '=')
       INTO type_name, equals
-      FROM pg_attribute a WHERE a.attrelid = sketch_internal.level_table(r, 1)::regclass AND a.attname = stored_as::name;
+      FROM pg_attribute a
+      WHERE a.attrelid = sketch_internal.level_table(r, 1)::regclass AND a.attname = stored_as::name;
       conditions := conditions || format(' AND (%s)', coalesce((
         SELECT string_agg(CASE WHEN choice IS NULL THEN format('%s IS NOT DISTINCT FROM NULL', stored_as)
                                ELSE format('%s %s %L::%s', stored_as, equals, choice, type_name) END, ' OR ')
-        FROM jsonb_array_elements_text(CASE jsonb_typeof(wanted) WHEN 'array' THEN wanted ELSE jsonb_build_array(wanted) END) choice
+        FROM jsonb_array_elements_text(CASE jsonb_typeof(wanted) WHEN 'array' THEN wanted
+            ELSE jsonb_build_array(wanted) END) choice
       ), 'false'));
     END LOOP;
   END LOOP;
   RETURN conditions;
 END $$;
-COMMENT ON FUNCTION sketch_internal.filters_sql IS 'conditions, each after an AND, that dimensions have the values in some filters';
+COMMENT ON FUNCTION sketch_internal.filters_sql IS
+  'conditions, each after an AND, that dimensions have the values in some filters';
 
 CREATE FUNCTION sketch_internal.bucket_sql(r sketch_internal.rollup, column_name text, width interval) RETURNS text
   STABLE LANGUAGE plpgsql AS $$
@@ -117,21 +127,26 @@ COMMENT ON FUNCTION sketch_internal.bucket_sql IS 'an expression for the bucket 
 CREATE FUNCTION sketch_internal.group_by_sql(shape sketch_internal.shape, extra text DEFAULT NULL) RETURNS text
   IMMUTABLE LANGUAGE plpgsql AS $$
 DECLARE
-  keys text := concat(CASE WHEN shape.width IS NOT NULL THEN ', 1' END, sketch_internal.columns_sql(', d%s', shape.dimensions), extra);
+  keys text := concat(CASE WHEN shape.width IS NOT NULL THEN ', 1' END,
+      sketch_internal.columns_sql(', d%s', shape.dimensions), extra);
 BEGIN
   RETURN CASE keys WHEN '' THEN 'HAVING count(*) > 0' ELSE 'GROUP BY' || substr(keys, 2) END;
 END $$;
 COMMENT ON FUNCTION sketch_internal.group_by_sql IS 'the GROUP BY of a shape; no rows give no group';
 
-CREATE FUNCTION sketch_internal.times_sql(r sketch_internal.rollup, time_column name) RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.times_sql(r sketch_internal.rollup, time_column name)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN format('%1$I AS t, %2$s AS at, pg_catalog.isfinite(%1$I)', time_column, format(
-    CASE r.time_type WHEN 'timestamptz'::regtype THEN '%I::pg_catalog.timestamptz' ELSE 'sketch_store.instant(%I, %L)' END,
+    CASE r.time_type WHEN 'timestamptz'::regtype THEN '%I::pg_catalog.timestamptz'
+        ELSE 'sketch_store.instant(%I, %L)' END,
     time_column, r.time_zone));
 END $$;
-COMMENT ON FUNCTION sketch_internal.times_sql IS 'a select list of a row''s time as stored (t), as a moment (at), and whether it has a bucket';
+COMMENT ON FUNCTION sketch_internal.times_sql IS
+  'a select list of a row''s time as stored (t), as a moment (at), and whether it has a bucket';
 
-CREATE FUNCTION sketch_internal.times_in_sql(r sketch_internal.rollup, ranges tstzmultirange) RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.times_in_sql(r sketch_internal.rollup, ranges tstzmultirange)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN sketch_internal.ranges_sql('at', ranges, CASE WHEN r.time_type <> 'timestamptz'::regtype THEN r.time_zone END);
 END $$;
@@ -165,15 +180,17 @@ BEGIN
     sketch_internal.ranges_sql('bucket', ranges), sketch_internal.filters_sql(r, shape.filters));
 END $$;
 COMMENT ON FUNCTION sketch_internal.stored_sql IS
-  'a query, ending in its WHERE clause, for the stored rows of a level, unmerged; naming wide lets it use the partial indexes';
+  'a query, ending in its WHERE clause, for the stored rows of a level, unmerged; naming wide lets it use the partial '
+  'indexes';
 
-CREATE FUNCTION sketch_internal.merge_sql(r sketch_internal.rollup, parts text[], shape sketch_internal.shape) RETURNS text
-  STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.merge_sql(r sketch_internal.rollup, parts text[], shape sketch_internal.shape)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN format('SELECT %s AS bucket%s, max(overflow) AS overflow%s FROM (%s) parts %s',
     CASE WHEN shape.width IS NULL THEN 'NULL::timestamptz' ELSE 'bucket' END,
     sketch_internal.columns_sql(', d%s', shape.dimensions), sketch_internal.measures_sql(r, shape.measures, 'merge'),
-    CASE WHEN cardinality(parts) > 0 THEN array_to_string(parts, ' UNION ALL ') ELSE sketch_internal.stored_sql(r, 1, '{}', shape) END,
+    CASE WHEN cardinality(parts) > 0 THEN array_to_string(parts, ' UNION ALL ')
+        ELSE sketch_internal.stored_sql(r, 1, '{}', shape) END,
     sketch_internal.group_by_sql(shape));
 END $$;
 COMMENT ON FUNCTION sketch_internal.merge_sql IS 'a query that merges other queries into a row for each group';
@@ -184,4 +201,5 @@ BEGIN
   RETURN (SELECT format('jsonb_build_object(%s)', string_agg(format('%L, d%s', name, number), ', '))
           FROM sketch_internal.dimension WHERE rollup_id = r.id AND number = ANY (dimensions));
 END $$;
-COMMENT ON FUNCTION sketch_internal.dimensions_json_sql IS 'an expression for some dimensions as a JSON object, usable as a filter';
+COMMENT ON FUNCTION sketch_internal.dimensions_json_sql IS
+  'an expression for some dimensions as a JSON object, usable as a filter';

@@ -5,28 +5,33 @@ CREATE FUNCTION sketch_internal.expired(r sketch_internal.rollup) RETURNS tstzmu
   RETURN sketch_internal.span('-infinity', (r).horizon);
 COMMENT ON FUNCTION sketch_internal.expired IS 'the times behind the horizon';
 
-CREATE FUNCTION sketch_internal.noted(r sketch_internal.rollup, only_changes boolean DEFAULT false) RETURNS tstzmultirange
-  STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.noted(r sketch_internal.rollup, only_changes boolean DEFAULT false)
+  RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN (SELECT coalesce(ranges, '{}') - sketch_internal.expired(r)
           FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
-            'SELECT range_agg(tstzrange(starts, ends)) FROM (SELECT DISTINCT starts, ends FROM %s WHERE is_change OR %L) notes',
-            sketch_internal.store(r, 'notes'), NOT only_changes)) notes(ranges tstzmultirange));
+            'SELECT range_agg(tstzrange(starts, ends)) FROM (SELECT DISTINCT starts, ends FROM %s%s) notes',
+            sketch_internal.store(r, 'notes'), CASE WHEN only_changes
+                THEN ' WHERE is_change' END)) notes(ranges tstzmultirange));
 END $$;
-COMMENT ON FUNCTION sketch_internal.noted IS 'the times for which stored buckets are out of date, and the source is right';
+COMMENT ON FUNCTION sketch_internal.noted IS
+  'the times for which stored buckets are out of date, and the source is right';
 
-CREATE FUNCTION sketch_internal.late_buckets(r sketch_internal.rollup) RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.late_buckets(r sketch_internal.rollup)
+  RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
 BEGIN
   IF r.horizon = '-infinity' THEN
     RETURN '{}';
   END IF;
   RETURN (SELECT coalesce(ranges, '{}') FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
-            'SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) FROM (SELECT DISTINCT %s FROM %s) late(bucket)',
+            'SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) FROM (SELECT DISTINCT %s FROM %s) '
+            'late(bucket)',
             l.width, r.time_zone, sketch_internal.bucket_sql(r, 'at', l.width),
             sketch_internal.rows_sql(r, sketch_internal.expired(r), part => 'late_rows'))) late(ranges tstzmultirange))
          FROM sketch_internal.level_of(r, 1) l;
 END $$;
-COMMENT ON FUNCTION sketch_internal.late_buckets IS 'the finest buckets behind the horizon to which logged rows are yet to be added';
+COMMENT ON FUNCTION sketch_internal.late_buckets IS
+  'the finest buckets behind the horizon to which logged rows are yet to be added';
 
 CREATE FUNCTION sketch_internal.cover(r sketch_internal.rollup, ranges tstzmultirange, levels integer[],
                                       noted tstzmultirange DEFAULT '{}') RETURNS tstzmultirange[]
@@ -39,8 +44,10 @@ BEGIN
   FOR coarsest IN REVERSE greatest(cardinality(levels), 1) .. 1 LOOP
     pieces := '[0:0]={"{}"}';
     pieces[0] := ranges;
-    FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND number = ANY (levels[:coarsest]) ORDER BY number DESC LOOP
-      pieces[l.number] := nullif(sketch_internal.buckets_within((pieces[0] - noted) * l.kept, l.width, r.time_zone), '{}');
+    FOR l IN SELECT * FROM sketch_internal.level
+        WHERE rollup_id = r.id AND number = ANY (levels[:coarsest]) ORDER BY number DESC LOOP
+      pieces[l.number] := nullif(sketch_internal.buckets_within((pieces[0] - noted) * l.kept, l.width, r.time_zone),
+          '{}');
       pieces[0] := pieces[0] - coalesce(pieces[l.number], '{}');
     END LOOP;
     IF NOT pieces[0] && sketch_internal.expired(r) THEN
@@ -51,7 +58,8 @@ BEGIN
   RETURN NULL;
 END $$;
 COMMENT ON FUNCTION sketch_internal.cover IS
-  'splits a set of times among levels, coarsest first: element n is level n''s share, 0 the source''s; NULL if it cannot be done';
+  'splits a set of times among levels, coarsest first: element n is level n''s share, 0 the source''s; NULL if it '
+  'cannot be done';
 
 CREATE FUNCTION sketch_internal.cover_or_fail(r sketch_internal.rollup, ranges tstzmultirange, levels integer[],
                                               noted tstzmultirange DEFAULT '{}') RETURNS tstzmultirange[]
@@ -65,11 +73,13 @@ BEGIN
   END IF;
   FOR nearest IN
     WITH edges AS (
-      SELECT DISTINCT asked, edge, CASE WHEN edge = asked THEN 0 WHEN NOT isfinite(asked) THEN abs(extract(epoch FROM edge) - sign(extract(epoch FROM asked)) * 1e14)
-                                        ELSE abs(extract(epoch FROM edge) - extract(epoch FROM asked)) END AS distance
+      -- An open end counts as a time beyond every timestamp.
+      SELECT DISTINCT asked, edge, abs(greatest(-1e14, least(1e14, extract(epoch FROM edge)))
+                                       - greatest(-1e14, least(1e14, extract(epoch FROM asked)))) AS distance
       FROM unnest(ARRAY[lower(ranges), upper(ranges)]) asked
       LEFT JOIN sketch_internal.level l ON l.rollup_id = r.id AND l.number = ANY (levels),
-      unnest(ARRAY[asked, r.horizon, sketch.bucket_start(asked, l.width, r.time_zone), sketch.bucket_end(asked, l.width, r.time_zone),
+      unnest(ARRAY[asked, r.horizon, sketch.bucket_start(asked, l.width, r.time_zone),
+          sketch.bucket_end(asked, l.width, r.time_zone),
                    lower(l.kept), sketch.bucket_end(lower(l.kept), l.width, r.time_zone), 'infinity']) edge)
     SELECT s.edge AS starts, e.edge AS ends FROM edges s, edges e
     WHERE s.asked = lower(ranges) AND e.asked = upper(ranges) AND s.edge < e.edge
@@ -83,10 +93,12 @@ BEGIN
     DETAIL = format('Raw rows before %s have expired, and the buckets that are kept do not fit the range.', r.horizon),
     HINT = 'Behind the horizon, ask for whole buckets of a level that is still kept.';
 END $$;
-COMMENT ON FUNCTION sketch_internal.cover_or_fail IS 'as cover, with an error that names the nearest range that can be answered';
+COMMENT ON FUNCTION sketch_internal.cover_or_fail IS
+  'as cover, with an error that names the nearest range that can be answered';
 
-CREATE FUNCTION sketch_internal.overflows_in(r sketch_internal.rollup, level integer, ranges tstzmultirange, filters jsonb[])
-  RETURNS TABLE (tenant jsonb, runaway text, buckets tstzmultirange) STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.overflows_in(
+  r sketch_internal.rollup, level integer, ranges tstzmultirange, filters jsonb[]
+) RETURNS TABLE (tenant jsonb, runaway text, buckets tstzmultirange) STABLE LANGUAGE plpgsql AS $$
 BEGIN
   IF NOT EXISTS (SELECT FROM sketch_internal.bucket b
                  WHERE b.rollup_id = r.id AND b.level = overflows_in.level AND b.overflows AND b.starts <@ ranges) THEN
@@ -95,17 +107,20 @@ BEGIN
   RETURN QUERY
   SELECT jsonb_build_object(first.name, o.value), blamed.name, o.ranges
   FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
-         'SELECT CASE WHEN num_nulls(d1) = 0 THEN concat(d1) END, overflow, range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L)))
+         'SELECT CASE WHEN num_nulls(d1) = 0 THEN concat(d1) END, overflow, range_agg(tstzrange(bucket, '
+         'sketch.bucket_end(bucket, %L, %L)))
           FROM %s WHERE overflow IS NOT NULL AND %s%s GROUP BY d1, overflow',
          (sketch_internal.level_of(r, level)).width, r.time_zone, sketch_internal.level_table(r, level),
          sketch_internal.ranges_sql('bucket', ranges),
-         sketch_internal.filters_sql(r, ARRAY(SELECT jsonb_build_object(key, value) FROM unnest(filters) filter, jsonb_each(filter)
+         sketch_internal.filters_sql(r, ARRAY(SELECT jsonb_build_object(key, value)
+             FROM unnest(filters) filter, jsonb_each(filter)
                                               WHERE sketch_internal.dimension_number(r, key) = 1))
        )) o(value text, overflow integer, ranges tstzmultirange)
   JOIN sketch_internal.dimension first ON (first.rollup_id, first.number) = (r.id, 1)
   JOIN sketch_internal.dimension blamed ON (blamed.rollup_id, blamed.number) = (r.id, o.overflow);
 END $$;
-COMMENT ON FUNCTION sketch_internal.overflows_in IS 'the tenants, each as a filter, that are stored as totals only in some buckets of a level';
+COMMENT ON FUNCTION sketch_internal.overflows_in IS
+  'the tenants, each as a filter, that are stored as totals only in some buckets of a level';
 
 CREATE FUNCTION sketch_internal.overflow_parts(r sketch_internal.rollup, level integer, ranges tstzmultirange,
                                                shape sketch_internal.shape) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
@@ -115,27 +130,34 @@ DECLARE
   parts text[] := '{}';
 BEGIN
   FOR o IN SELECT * FROM sketch_internal.overflows_in(r, level, ranges, shape.filters) LOOP
-    pieces := sketch_internal.cover(r, o.buckets, sketch_internal.levels_dividing(r, (sketch_internal.level_of(r, level)).width, level));
+    pieces := sketch_internal.cover(r, o.buckets,
+        sketch_internal.levels_dividing(r, (sketch_internal.level_of(r, level)).width, level));
     IF pieces IS NULL THEN
       RAISE program_limit_exceeded USING
-        MESSAGE = format('rollup "%s" has only totals for %s from %s to %s, because dimension "%s" made too many groups',
+        MESSAGE = format('rollup "%s" has only totals for %s from %s to %s, because dimension "%s" made too many '
+            'groups',
                          r.name, o.tenant, lower(o.buckets), upper(o.buckets), o.runaway),
         DETAIL = 'The raw rows have expired.',
         HINT = 'For these buckets, group and filter by the first dimension only. See the view sketch.overflows.';
     END IF;
-    parts := parts || sketch_internal.piece_parts(r, pieces, (shape.width, shape.dimensions, shape.measures, shape.filters || o.tenant));
+    parts := parts || sketch_internal.piece_parts(r, pieces,
+        (shape.width, shape.dimensions, shape.measures, shape.filters || o.tenant));
   END LOOP;
   RETURN parts;
 END $$;
-COMMENT ON FUNCTION sketch_internal.overflow_parts IS 'queries that find, in finer levels or the source, the groups that a level has as totals only';
+COMMENT ON FUNCTION sketch_internal.overflow_parts IS
+  'queries that find, in finer levels or the source, the groups that a level has as totals only';
 
-CREATE FUNCTION sketch_internal.piece_parts(r sketch_internal.rollup, pieces tstzmultirange[], shape sketch_internal.shape,
-                                            totals_suffice boolean DEFAULT false) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.piece_parts(
+  r sketch_internal.rollup, pieces tstzmultirange[], shape sketch_internal.shape,
+  totals_suffice boolean DEFAULT false
+) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
 DECLARE
   parts text[] := '{}';
 BEGIN
   totals_suffice := totals_suffice OR (1 >= ALL (shape.dimensions) AND NOT EXISTS (
-    SELECT FROM unnest(shape.filters) filter, jsonb_object_keys(CASE jsonb_typeof(filter) WHEN 'object' THEN filter END) name
+    SELECT FROM unnest(shape.filters) filter,
+        jsonb_object_keys(CASE jsonb_typeof(filter) WHEN 'object' THEN filter END) name
     WHERE sketch_internal.dimension_number(r, name) > 1));
   FOR level IN REVERSE array_upper(pieces, 1) .. 0 LOOP
     CONTINUE WHEN pieces[level] IS NULL;
@@ -152,11 +174,13 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.piece_parts IS 'the queries that read a cover';
 
-CREATE FUNCTION sketch_internal.current_sql(r sketch_internal.rollup, ranges tstzmultirange, shape sketch_internal.shape)
-  RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.current_sql(
+  r sketch_internal.rollup, ranges tstzmultirange, shape sketch_internal.shape
+) RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
   parts text[] := sketch_internal.piece_parts(r,
-    sketch_internal.cover_or_fail(r, ranges, sketch_internal.levels_dividing(r, shape.width), sketch_internal.noted(r)), shape);
+    sketch_internal.cover_or_fail(r, ranges, sketch_internal.levels_dividing(r, shape.width), sketch_internal.noted(r)),
+        shape);
 BEGIN
   IF ranges && sketch_internal.expired(r) THEN
     parts := parts || sketch_internal.source_sql(r, ranges * sketch_internal.expired(r), shape, 'late_rows');

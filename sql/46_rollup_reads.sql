@@ -24,10 +24,12 @@ DECLARE
 BEGIN
   RETURN coalesce((SELECT estimate FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
     'SELECT @extschema@.hll_estimate(m%s) FROM (%s) merged', measure,
-    sketch_internal.read_sql(r, sketch_internal.asked_range(starts, ends), (NULL, '{}', ARRAY[measure], ARRAY[filter]), false)
+    sketch_internal.read_sql(r, sketch_internal.asked_range(starts, ends), (NULL, '{}', ARRAY[measure], ARRAY[filter]),
+        false)
   )) answer(estimate bigint)), 0);
 END $$;
-COMMENT ON FUNCTION sketch.count_distinct IS 'the estimated number of distinct values of a column from starts up to ends';
+COMMENT ON FUNCTION sketch.count_distinct IS
+  'the estimated number of distinct values of a column from starts up to ends';
 
 -- PL/pgSQL would not let a parameter and a result column share a name.
 CREATE TYPE sketch.plan_piece AS (level text, starts timestamptz, ends timestamptz);
@@ -48,7 +50,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch.plan IS 'the level, or the source, that each part of a range is read from';
 
-CREATE FUNCTION sketch_internal.series_grain(step interval, lookback interval) RETURNS interval IMMUTABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.series_grain(step interval, lookback interval)
+  RETURNS interval IMMUTABLE LANGUAGE plpgsql AS $$
 BEGIN
   IF lookback IS NULL OR sketch_internal.divides(step, lookback) THEN
     RETURN step;
@@ -62,8 +65,10 @@ COMMENT ON FUNCTION sketch_internal.series_grain IS 'a width that divides both t
 CREATE FUNCTION sketch_internal.series_clock(moment timestamptz, grain interval, time_zone text) RETURNS timestamp
   IMMUTABLE LANGUAGE sql
   RETURN CASE WHEN grain <= interval '1 hour' THEN moment AT TIME ZONE 'UTC'
-         ELSE date_bin(least(grain, interval '1 day'), sketch_internal.wall_clock(moment, time_zone), timestamp '2000-01-01') END;
-COMMENT ON FUNCTION sketch_internal.series_clock IS 'the time by which a lookback is measured: elapsed for short buckets, local for long ones';
+         ELSE date_bin(least(grain, interval '1 day'), sketch_internal.wall_clock(moment, time_zone),
+             timestamp '2000-01-01') END;
+COMMENT ON FUNCTION sketch_internal.series_clock IS
+  'the time by which a lookback is measured: elapsed for short buckets, local for long ones';
 
 CREATE FUNCTION sketch_internal.bucket_starts(starts timestamptz, ends timestamptz, width interval, time_zone text)
   RETURNS timestamptz[] IMMUTABLE LANGUAGE plpgsql AS $$
@@ -74,7 +79,8 @@ DECLARE
 BEGIN
   IF extract(epoch FROM ends) - extract(epoch FROM starts) > most * extract(epoch FROM width) THEN
     RAISE program_limit_exceeded USING
-      MESSAGE = format('a series from %s to %s has more than %s buckets of %s', starts, ends, most, sketch_internal.width_name(width)),
+      MESSAGE = format('a series from %s to %s has more than %s buckets of %s', starts, ends, most,
+          sketch_internal.width_name(width)),
       HINT = 'Ask for a shorter, finite range or a longer step.';
   END IF;
   WHILE bucket < ends LOOP
@@ -85,9 +91,10 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.bucket_starts IS 'the start of each bucket that overlaps a range';
 
-CREATE FUNCTION sketch.series(rollup text, column_name text, starts timestamptz, ends timestamptz, step interval DEFAULT '1 day',
-                              lookback interval DEFAULT NULL, group_by text[] DEFAULT '{}', filter jsonb DEFAULT NULL)
-  RETURNS TABLE (bucket timestamptz, dimensions jsonb, estimate bigint) STABLE LANGUAGE sketch_definer AS $$
+CREATE FUNCTION sketch.series(
+  rollup text, column_name text, starts timestamptz, ends timestamptz, step interval DEFAULT '1 day',
+  lookback interval DEFAULT NULL, group_by text[] DEFAULT '{}', filter jsonb DEFAULT NULL
+) RETURNS TABLE (bucket timestamptz, dimensions jsonb, estimate bigint) STABLE LANGUAGE sketch_definer AS $$
 DECLARE
   r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
   measure integer := sketch_internal.measure_number(r, column_name, 'distinct');
@@ -99,16 +106,19 @@ DECLARE
 BEGIN
   IF sketch_internal.width_name(step) IS NULL THEN
     RAISE null_value_not_allowed USING MESSAGE = 'step must not be null', HINT = 'Leave it out for a step of 1 day.';
-  ELSIF sketch_internal.months_of(lookback) < 0 OR sketch_internal.seconds_of(lookback) < 0 OR sketch_internal.seconds_of(lookback) % 1 <> 0
+  ELSIF sketch_internal.months_of(lookback) < 0 OR sketch_internal.seconds_of(lookback) < 0
+      OR sketch_internal.seconds_of(lookback) % 1 <> 0
         OR (sketch_internal.months_of(lookback) > 0) = (sketch_internal.seconds_of(lookback) > 0) THEN
     RAISE invalid_parameter_value USING MESSAGE = format('invalid lookback "%s"', lookback),
       HINT = 'Give a positive number of months, or of whole days, hours, minutes and seconds.';
   END IF;
   grain := sketch_internal.series_grain(step, lookback);
   IF lookback IS NOT NULL AND NOT isempty(ranges) AND isfinite(starts) THEN
-    earliest := sketch_internal.series_clock(sketch.bucket_end(starts, step, r.time_zone), grain, r.time_zone) - lookback;
+    earliest := sketch_internal.series_clock(sketch.bucket_end(starts, step, r.time_zone), grain,
+        r.time_zone) - lookback;
     ranges := sketch_internal.span(sketch.bucket_start(
-      sketch_store.instant(earliest, CASE WHEN grain <= '1 hour' THEN 'UTC' ELSE r.time_zone END), grain, r.time_zone), ends);
+      sketch_store.instant(earliest, CASE WHEN grain <= '1 hour' THEN 'UTC' ELSE r.time_zone END), grain, r.time_zone),
+          ends);
   END IF;
 
   -- Each grain that ends a step carries the start of that step; the others only feed the windows.
@@ -117,23 +127,29 @@ BEGIN
                         THEN sketch.bucket_start(g.starts, step, r.time_zone) END) AS steps
   INTO grid
   FROM (SELECT b, sketch.bucket_end(b, grain, r.time_zone)
-        FROM unnest(sketch_internal.bucket_starts(least(lower(ranges), series.starts), sketch_internal.bucket_ceiling(series.ends, step, r.time_zone),
-                                                  grain, r.time_zone)) b WHERE series.starts < series.ends) g(starts, ends);
+        FROM unnest(sketch_internal.bucket_starts(least(lower(ranges), series.starts),
+            sketch_internal.bucket_ceiling(series.ends, step, r.time_zone),
+                                                  grain, r.time_zone)) b
+                                                  WHERE series.starts < series.ends) g(starts, ends);
 
   RETURN QUERY SELECT * FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format($sql$
     WITH merged AS (%1$s),
-    grid AS (SELECT * FROM unnest(%2$L::timestamptz[], %3$L::timestamp[], %4$L::timestamptz[]) grid(bucket, clock, step)),
+    grid AS (SELECT *
+        FROM unnest(%2$L::timestamptz[], %3$L::timestamp[], %4$L::timestamptz[]) grid(bucket, clock, step)),
     cells AS (
       SELECT clock, NULL AS step, m%5$s AS sketch%6$s FROM merged JOIN grid USING (bucket)
       UNION ALL SELECT clock, step, NULL%6$s FROM grid, (SELECT %7$s) groups WHERE step IS NOT NULL),
     windows AS (
-      SELECT step%6$s, @extschema@.hll_estimate_agg(sketch) OVER (%8$s ORDER BY clock RANGE %9$L::interval PRECEDING) AS estimate FROM cells)
+      SELECT step%6$s, @extschema@.hll_estimate_agg(sketch) OVER (%8$s
+          ORDER BY clock RANGE %9$L::interval PRECEDING) AS estimate FROM cells)
     SELECT step, %10$s, estimate FROM windows WHERE step IS NOT NULL ORDER BY step%6$s $sql$,
     sketch_internal.read_sql(r, ranges, (grain, grouped, ARRAY[measure], ARRAY[filter]), false),
     grid.starts, grid.clocks, grid.steps, measure, sketch_internal.columns_sql(', d%s', grouped),
-    CASE WHEN grouped <> '{}' THEN format('DISTINCT %s FROM merged', substr(sketch_internal.columns_sql(', d%s', grouped), 2)) END,
+    CASE WHEN grouped <> '{}'
+        THEN format('DISTINCT %s FROM merged', substr(sketch_internal.columns_sql(', d%s', grouped), 2)) END,
     'PARTITION BY' || nullif(substr(sketch_internal.columns_sql(', d%s', grouped), 2), ''),
     coalesce(lookback - interval '1 microsecond', '0'), sketch_internal.dimensions_json_sql(r, grouped)
   )) answer(bucket timestamptz, dimensions jsonb, estimate bigint);
 END $$;
-COMMENT ON FUNCTION sketch.series IS 'distinct values for each step and group, over the step or over the lookback that ends with it';
+COMMENT ON FUNCTION sketch.series IS
+  'distinct values for each step and group, over the step or over the lookback that ends with it';

@@ -1,6 +1,7 @@
 
 CREATE FUNCTION sketch_internal.forget_notes() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_forget_notes';
-COMMENT ON FUNCTION sketch_internal.forget_notes IS 'makes this transaction''s triggers note buckets and read the horizon anew';
+COMMENT ON FUNCTION sketch_internal.forget_notes IS
+  'makes this transaction''s triggers note buckets and read the horizon anew';
 
 CREATE FUNCTION sketch_store.can_commit() RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_can_commit';
 COMMENT ON FUNCTION sketch_store.can_commit IS 'whether the calling procedure may COMMIT';
@@ -16,10 +17,11 @@ BEGIN
     JOIN pg_attribute a ON (a.attrelid, a.attnum) = (i.indrelid, i.indkey[0]) AND a.attname = time_column
     WHERE t.rollup_id = r.id);
 END $$;
-COMMENT ON FUNCTION sketch_internal.has_time_index IS 'whether the source has a B-tree that starts with the time column';
+COMMENT ON FUNCTION sketch_internal.has_time_index IS
+  'whether the source has a B-tree that starts with the time column';
 
-CREATE FUNCTION sketch_internal.batch_end(r sketch_internal.rollup, pending tstzmultirange, batch_rows bigint) RETURNS timestamptz
-  STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.batch_end(r sketch_internal.rollup, pending tstzmultirange, batch_rows bigint)
+  RETURNS timestamptz STABLE LANGUAGE plpgsql AS $$
 DECLARE
   ends timestamptz := 'infinity';
 BEGIN
@@ -29,19 +31,23 @@ BEGIN
     ends := coalesce((SELECT lower(part) FROM unnest(pending) part OFFSET sketch_internal.max_ranges() LIMIT 1), ends);
   ELSE
     -- Each batch reads the whole source, so there must be few.
-    batch_rows := greatest(batch_rows, (SELECT sum(c.reltuples)::bigint / 4 FROM sketch_internal.source_tree t, pg_class c
-                                        WHERE t.rollup_id = r.id AND c.oid = ANY (t.members::oid[]) AND c.relkind = 'r'));
+    batch_rows := greatest(batch_rows, (SELECT sum(c.reltuples)::bigint / 4
+        FROM sketch_internal.source_tree t, pg_class c
+                                        WHERE t.rollup_id = r.id AND c.oid = ANY (t.members::oid[])
+                                        AND c.relkind = 'r'));
   END IF;
   RETURN least(ends, (
     SELECT sketch.bucket_end(at, (sketch_internal.level_of(r, 1)).width, r.time_zone)
-    FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format('SELECT at FROM %s ORDER BY t OFFSET %s LIMIT 1',
-      sketch_internal.rows_sql(r, pending * sketch_internal.span('-infinity', ends), part => 'times'), batch_rows)) last(at timestamptz)
+    FROM sketch_internal.query_as(sketch_internal.owner_of(r.source),
+        format('SELECT at FROM %s ORDER BY t OFFSET %s LIMIT 1',
+      sketch_internal.rows_sql(r, pending * sketch_internal.span('-infinity', ends), part => 'times'),
+          batch_rows)) last(at timestamptz)
     WHERE at <@ pending));
 END $$;
 COMMENT ON FUNCTION sketch_internal.batch_end IS 'the bucket boundary that ends a batch of about so many pending rows';
 
-CREATE FUNCTION sketch_internal.consume_notes(r sketch_internal.rollup, starts timestamptz, ends timestamptz) RETURNS void
-  LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.consume_notes(r sketch_internal.rollup, starts timestamptz, ends timestamptz)
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   batch tstzmultirange := sketch_internal.span(starts, ends);
   taken record;
@@ -50,29 +56,34 @@ BEGIN
   SELECT * INTO taken FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), format($sql$
     WITH removed AS (DELETE FROM %1$s WHERE starts < %3$L AND ends > %2$L RETURNING *),
     taken AS (SELECT tstzrange(starts, ends) AS part, is_change FROM removed GROUP BY starts, ends, is_change),
-    put_back AS (INSERT INTO %1$s SELECT lower(rest), upper(rest), is_change FROM taken, unnest(multirange(part) - %4$L) rest)
+    put_back AS (INSERT INTO %1$s SELECT lower(rest), upper(rest), is_change
+        FROM taken, unnest(multirange(part) - %4$L) rest)
     SELECT range_agg(part), range_agg(part) FILTER (WHERE is_change) FROM taken $sql$,
     sketch_internal.store(r, 'notes'), starts, ends, batch)) notes(noted tstzmultirange, changed tstzmultirange);
   PERFORM sketch_internal.forget_notes();
   IF taken.noted IS NOT NULL THEN
-    PERFORM sketch_internal.rebuild_buckets(r, taken.noted * batch, coalesce(taken.changed * batch, '{}') - sketch_internal.expired(r));
+    PERFORM sketch_internal.rebuild_buckets(r, taken.noted * batch,
+        coalesce(taken.changed * batch, '{}') - sketch_internal.expired(r));
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.consume_notes IS 'rebuilds the noted buckets of a range, and removes their notes';
 
-CREATE FUNCTION sketch_internal.refresh_batch(r sketch_internal.rollup, starts timestamptz, batch_rows bigint) RETURNS timestamptz
-  LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.refresh_batch(r sketch_internal.rollup, starts timestamptz, batch_rows bigint)
+  RETURNS timestamptz LANGUAGE plpgsql AS $$
 DECLARE
-  ends timestamptz := sketch_internal.batch_end(r, sketch_internal.noted(r) * sketch_internal.span(starts, 'infinity'), batch_rows);
+  ends timestamptz := sketch_internal.batch_end(r, sketch_internal.noted(r) * sketch_internal.span(starts, 'infinity'),
+      batch_rows);
 BEGIN
-  PERFORM set_config('work_mem', max(setting::bigint)::text, true) FROM pg_settings WHERE name IN ('work_mem', 'maintenance_work_mem');
+  PERFORM set_config('work_mem', max(setting::bigint)::text, true) FROM pg_settings
+  WHERE name IN ('work_mem', 'maintenance_work_mem');
   IF starts = '-infinity' AND r.horizon > '-infinity' THEN
     PERFORM sketch_internal.add_late_rows(r);
   END IF;
   PERFORM sketch_internal.consume_notes(r, starts, ends);
   RETURN ends;
 END $$;
-COMMENT ON FUNCTION sketch_internal.refresh_batch IS 'does one batch of a refresh, and returns where the next starts: infinity after the last';
+COMMENT ON FUNCTION sketch_internal.refresh_batch IS
+  'does one batch of a refresh, and returns where the next starts: infinity after the last';
 
 CREATE FUNCTION sketch_internal.advance_watermark(r sketch_internal.rollup, at_least timestamptz DEFAULT NULL)
   RETURNS sketch_internal.rollup LANGUAGE plpgsql AS $$
@@ -93,7 +104,8 @@ BEGIN
   WHERE id = r.id RETURNING * INTO r;
   RETURN r;
 END $$;
-COMMENT ON FUNCTION sketch_internal.advance_watermark IS 'moves the watermark after the newest event that is not in the future';
+COMMENT ON FUNCTION sketch_internal.advance_watermark IS
+  'moves the watermark after the newest event that is not in the future';
 
 CREATE FUNCTION sketch_internal.catch_up(r sketch_internal.rollup) RETURNS sketch_internal.rollup LANGUAGE plpgsql AS $$
 DECLARE
@@ -113,16 +125,21 @@ DECLARE
   reached timestamptz;
 BEGIN
   IF batch_rows IS NULL OR batch_rows < 1 THEN
-    RAISE invalid_parameter_value USING MESSAGE = format('batch_rows must be at least 1, not %s', coalesce(batch_rows::text, 'null')),
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('batch_rows must be at least 1, not %s', coalesce(batch_rows::text, 'null')),
       HINT = 'Leave it out for batches of two million rows.';
   END IF;
-  IF starts IS DISTINCT FROM sketch.bucket_start(starts, (sketch_internal.level_of(r, 1)).width, r.time_zone) OR starts IS NULL THEN
-    RAISE invalid_parameter_value USING MESSAGE = format('a batch cannot start at %s', starts), HINT = 'Use CALL sketch.refresh.';
+  IF starts IS DISTINCT FROM sketch.bucket_start(starts, (sketch_internal.level_of(r, 1)).width, r.time_zone)
+      OR starts IS NULL THEN
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('a batch cannot start at %s', starts),
+      HINT = 'Use CALL sketch.refresh.';
   END IF;
   reached := sketch_internal.refresh_batch(r, starts, batch_rows);
   IF reached = 'infinity' THEN
     PERFORM sketch_internal.apply_retention(sketch_internal.advance_watermark(r));
-    UPDATE sketch_internal.rollup SET refreshed_at = clock_timestamp(), refresh_duration = clock_timestamp() - began_at WHERE id = r.id;
+    UPDATE sketch_internal.rollup SET refreshed_at = clock_timestamp(), refresh_duration = clock_timestamp() - began_at
+    WHERE id = r.id;
   ELSE
     RAISE NOTICE 'rollup "%" is refreshed up to %', r.name, reached;
   END IF;
@@ -136,7 +153,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_store.owned_rollups IS 'the names of the rollups that the caller may manage';
 
--- A procedure that commits can neither change role nor pin its search_path. It runs as its caller and qualifies every name.
+-- A procedure that commits can neither change role nor pin its search_path. It runs as its caller and qualifies every
+-- name.
 CREATE PROCEDURE sketch.refresh(rollup text DEFAULT NULL, batch_rows bigint DEFAULT 2000000) LANGUAGE plpgsql AS $$
 DECLARE
   commits pg_catalog.bool := sketch_store.can_commit();
@@ -170,15 +188,18 @@ BEGIN
   END LOOP;
   IF failed IS NOT NULL THEN
     COMMIT;
-    RAISE 'could not refresh rollups %', failed USING ERRCODE = failure, HINT = 'Refresh each by name to see its error. The others are refreshed.';
+    RAISE 'could not refresh rollups %', failed USING ERRCODE = failure,
+        HINT = 'Refresh each by name to see its error. The others are refreshed.';
   END IF;
 END $$;
-COMMENT ON PROCEDURE sketch.refresh IS 'brings the stored buckets of a rollup, or of all yours, up to date, committing after each batch';
+COMMENT ON PROCEDURE sketch.refresh IS
+  'brings the stored buckets of a rollup, or of all yours, up to date, committing after each batch';
 
 CREATE FUNCTION sketch_internal.past_moment(before timestamptz) RETURNS timestamptz LANGUAGE plpgsql AS $$
 BEGIN
   IF before IS NULL OR before > clock_timestamp() THEN
-    RAISE invalid_parameter_value USING MESSAGE = format('before must be in the past, not %s', coalesce(before::text, 'null')),
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('before must be in the past, not %s', coalesce(before::text, 'null')),
       HINT = 'Neither the watermark nor the horizon can ever move back.';
   END IF;
   RETURN before;
@@ -188,6 +209,7 @@ COMMENT ON FUNCTION sketch_internal.past_moment IS 'its argument, or an error if
 CREATE FUNCTION sketch.close(rollup text, before timestamptz) RETURNS timestamptz LANGUAGE sketch_definer AS $$
 BEGIN
   before := sketch_internal.past_moment(before);
-  RETURN nullif((sketch_internal.advance_watermark(sketch_internal.catch_up(sketch_internal.lock_rollup(rollup)), before)).watermark, '-infinity');
+  RETURN nullif((sketch_internal.advance_watermark(sketch_internal.catch_up(sketch_internal.lock_rollup(rollup)),
+      before)).watermark, '-infinity');
 END $$;
 COMMENT ON FUNCTION sketch.close IS 'refreshes, makes the buckets before a time final, and returns the watermark';

@@ -4,17 +4,20 @@
 
 CREATE FUNCTION sketch_internal.base_type(type oid) RETURNS oid STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN (SELECT CASE typtype WHEN 'd' THEN sketch_internal.base_type(typbasetype) ELSE oid END FROM pg_type WHERE oid = type);
+  RETURN (SELECT CASE typtype WHEN 'd' THEN sketch_internal.base_type(typbasetype) ELSE oid END FROM pg_type
+      WHERE oid = type);
 END $$;
 COMMENT ON FUNCTION sketch_internal.base_type IS 'a type without its domains';
 
 CREATE FUNCTION sketch_internal.holds_enum(type oid, collated_by oid) RETURNS boolean
   STABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_holds_enum';
-COMMENT ON FUNCTION sketch_internal.holds_enum IS 'whether a type is an enum or has one inside; an error if it cannot be hashed';
+COMMENT ON FUNCTION sketch_internal.holds_enum IS
+  'whether a type is an enum or has one inside; an error if it cannot be hashed';
 
 CREATE FUNCTION sketch_internal.column_sql(a pg_attribute) RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN format('%I %s%s', a.attname, format_type(a.atttypid, -1), ' COLLATE ' || nullif(a.attcollation, 0)::regcollation);
+  RETURN format('%I %s%s', a.attname, format_type(a.atttypid, -1), ' COLLATE '
+      || nullif(a.attcollation, 0)::regcollation);
 END $$;
 COMMENT ON FUNCTION sketch_internal.column_sql IS 'the definition of a column like another';
 
@@ -26,51 +29,63 @@ BEGIN
   RETURN QUERY SELECT 'm' || m.number, m.name, m.kind, coalesce(m.expression || E'\n', quote_ident(m.name))
                FROM sketch_internal.measure m WHERE m.rollup_id = r.id AND m.number > 0 ORDER BY m.number;
 END $$;
-COMMENT ON FUNCTION sketch_internal.inputs IS 'what a new rollup takes from each row; a line break ends any comment in a user''s SQL';
+COMMENT ON FUNCTION sketch_internal.inputs IS
+  'what a new rollup takes from each row; a line break ends any comment in a user''s SQL';
 
-CREATE FUNCTION sketch_internal.execute_users_sql(r sketch_internal.rollup, statement text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.execute_users_sql(r sketch_internal.rollup, statement text)
+  RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
   PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source),
     format('SELECT set_config(''search_path'', %L, true); %s', sketch_internal.caller_search_path(), statement));
 END $$;
-COMMENT ON FUNCTION sketch_internal.execute_users_sql IS 'runs a statement that holds a user''s SQL as the owner, with the caller''s search_path';
+COMMENT ON FUNCTION sketch_internal.execute_users_sql IS
+  'runs a statement that holds a user''s SQL as the owner, with the caller''s search_path';
 
 CREATE FUNCTION sketch_internal.require_immutable(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   probe text := sketch_internal.store(r, 'probe');
   expression text;
 BEGIN
-  EXECUTE format('CREATE TABLE %1$s (LIKE %2$s); ALTER TABLE %1$s OWNER TO %3$s', probe, r.source, sketch_internal.owner_of(r.source)::regrole);
+  EXECUTE format('CREATE TABLE %1$s (LIKE %2$s); ALTER TABLE %1$s OWNER TO %3$s', probe, r.source,
+      sketch_internal.owner_of(r.source)::regrole);
   FOR expression IN SELECT i.expression FROM sketch_internal.inputs(r) i WHERE i.expression LIKE E'%\n'
                     UNION ALL SELECT r.predicate || E'\n' WHERE r.predicate IS NOT NULL LOOP
     BEGIN
       PERFORM sketch_internal.execute_users_sql(r, format(
-        'ALTER TABLE %s ADD %I integer GENERATED ALWAYS AS (pg_catalog.num_nulls((%s))) STORED', probe, gen_random_uuid(), expression));
-    EXCEPTION WHEN invalid_object_definition OR feature_not_supported OR grouping_error OR windowing_error OR invalid_column_reference THEN
+        'ALTER TABLE %s ADD %I integer GENERATED ALWAYS AS (pg_catalog.num_nulls((%s))) STORED', probe,
+            gen_random_uuid(), expression));
+    EXCEPTION WHEN invalid_object_definition OR feature_not_supported OR grouping_error OR windowing_error
+        OR invalid_column_reference THEN
       RAISE invalid_object_definition USING
         MESSAGE = format('expression "%s" must depend on nothing but the columns of its row', rtrim(expression, E'\n')),
-        HINT = 'As in an index, use immutable functions only, and no subquery or aggregate. For parts of a timestamptz, use AT TIME ZONE.';
+        HINT = 'As in an index, use immutable functions only, and no subquery or aggregate. For parts of a '
+            'timestamptz, use AT TIME ZONE.';
     END;
   END LOOP;
   EXECUTE format('DROP TABLE %s', probe);
 END $$;
-COMMENT ON FUNCTION sketch_internal.require_immutable IS 'refuses expressions whose value could change with no change to the row';
+COMMENT ON FUNCTION sketch_internal.require_immutable IS
+  'refuses expressions whose value could change with no change to the row';
 
-CREATE FUNCTION sketch_internal.create_input_view(r sketch_internal.rollup, part text, select_list text, relation text) RETURNS void
-  LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.create_input_view(r sketch_internal.rollup, part text, select_list text, relation text)
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   -- The owner parses the user's SQL, and cannot create in sketch_store.
-  draft text := format('%s.rollup_%s_%s', (SELECT relnamespace::regnamespace FROM pg_class WHERE oid = r.source), r.id, part);
+  draft text := format('%s.rollup_%s_%s', (SELECT relnamespace::regnamespace FROM pg_class WHERE oid = r.source), r.id,
+      part);
 BEGIN
-  PERFORM sketch_internal.execute_users_sql(r, format('CREATE VIEW %s WITH (security_invoker) AS SELECT %s FROM %s', draft, select_list, relation));
+  PERFORM sketch_internal.execute_users_sql(r,
+      format('CREATE VIEW %s WITH (security_invoker) AS SELECT %s FROM %s', draft, select_list, relation));
   EXECUTE format('ALTER VIEW %s SET SCHEMA sketch_store', draft);
 EXCEPTION WHEN invalid_table_definition THEN
   RAISE datatype_mismatch USING MESSAGE = format('an expression of rollup "%s" gives a row of no named type', r.name),
     HINT = 'Cast the row to a composite type, or use an array: ARRAY[user_id::text, sku].';
 END $$;
-COMMENT ON FUNCTION sketch_internal.create_input_view IS 'makes a view in sketch_store that shows nothing its reader could not read directly';
+COMMENT ON FUNCTION sketch_internal.create_input_view IS
+  'makes a view in sketch_store that shows nothing its reader could not read directly';
 
-CREATE FUNCTION sketch_internal.input_cast(name text, kind text, a pg_attribute) RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.input_cast(name text, kind text, a pg_attribute)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
   type oid := sketch_internal.base_type(a.atttypid);
 BEGIN
@@ -78,20 +93,24 @@ BEGIN
     RAISE datatype_mismatch USING MESSAGE = format('cannot sum column "%s" of type %s', name, type::regtype),
       HINT = 'Turn it into a number in expressions.';
   ELSIF kind NOT IN ('dimension', 'sum') AND sketch_internal.holds_enum(type, a.attcollation) THEN
-    RAISE feature_not_supported USING MESSAGE = format('cannot count column "%s" of type %s in a rollup', name, type::regtype),
-      DETAIL = 'Renaming an enum label would change its hash.', HINT = 'Make it a dimension, or count a text column.';
+    RAISE feature_not_supported USING
+      MESSAGE = format('cannot count column "%s" of type %s in a rollup', name, type::regtype),
+      DETAIL = 'Renaming an enum label would change its hash.',
+      HINT = 'Make it a dimension, or count a text column.';
   END IF;
   IF kind = 'dimension' THEN
     EXECUTE format('SELECT NULL::%s ORDER BY 1', format_type(type, -1));
   END IF;
-  RETURN CASE WHEN kind = 'sum' AND type = ANY ('{float4,float8,money}'::regtype[]) THEN 'numeric' ELSE format_type(type, -1) END;
+  RETURN CASE WHEN kind = 'sum' AND type = ANY ('{float4,float8,money}'::regtype[]) THEN 'numeric'
+      ELSE format_type(type, -1) END;
 EXCEPTION WHEN undefined_function THEN
   RAISE datatype_mismatch USING MESSAGE = format('cannot group by column "%s" of type %s', name, type::regtype),
     HINT = 'Cast it in expressions to a type that can be sorted.';
 END $$;
 COMMENT ON FUNCTION sketch_internal.input_cast IS 'the type in which a rollup takes a column, or an error';
 
-CREATE FUNCTION sketch_internal.create_inputs(r sketch_internal.rollup, time_column name) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.create_inputs(r sketch_internal.rollup, time_column name)
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   times text := sketch_internal.times_sql(r, time_column);
   select_list text;
@@ -101,11 +120,14 @@ BEGIN
   PERFORM sketch_internal.require_immutable(r);
   PERFORM sketch_internal.create_input_view(r, 'times', times || ' AS counted', r.source::text);
   PERFORM sketch_internal.create_input_view(r, 'probe',
-    (SELECT string_agg(format('(%s) AS %s', expression, stored_as), ', ') FROM sketch_internal.inputs(r)), r.source::text);
-  SELECT format('%s%s AS counted, %s', times, ' AND (' || r.predicate || E'\n)', string_agg(format('(%s)::%s AS %s', i.expression,
+    (SELECT string_agg(format('(%s) AS %s', expression, stored_as), ', ') FROM sketch_internal.inputs(r)),
+        r.source::text);
+  SELECT format('%s%s AS counted, %s', times, ' AND (' || r.predicate || E'\n)',
+      string_agg(format('(%s)::%s AS %s', i.expression,
            sketch_internal.input_cast(i.name, i.kind, a), i.stored_as), ', ' ORDER BY a.attnum))
   INTO select_list
-  FROM sketch_internal.inputs(r) i JOIN pg_attribute a ON a.attrelid = sketch_internal.store(r, 'probe')::regclass AND a.attname = i.stored_as;
+  FROM sketch_internal.inputs(r) i JOIN pg_attribute a ON a.attrelid = sketch_internal.store(r, 'probe')::regclass
+      AND a.attname = i.stored_as;
   EXECUTE format('DROP VIEW %s', sketch_internal.store(r, 'probe'));
   PERFORM sketch_internal.create_input_view(r, 'rows', select_list, r.source::text);
 
@@ -113,21 +135,25 @@ BEGIN
   copied := ARRAY(SELECT a FROM sketch_internal.source_columns(r) a ORDER BY a.attname <> time_column, a.attnum);
   SELECT attname INTO virtual FROM unnest(copied) WHERE attgenerated = 'v' OR attnum < 0;
   IF FOUND THEN
-    RAISE feature_not_supported USING MESSAGE = format('a rollup cannot read column "%s", which is not stored', virtual),
+    RAISE feature_not_supported USING
+      MESSAGE = format('a rollup cannot read column "%s", which is not stored', virtual),
       HINT = 'Give its formula in expressions.';
   END IF;
-  PERFORM sketch_internal.create_input_view(r, 'columns', (SELECT string_agg(quote_ident(attname), ', ') FROM unnest(copied)), r.source::text);
+  PERFORM sketch_internal.create_input_view(r, 'columns', (SELECT string_agg(quote_ident(attname), ', ')
+      FROM unnest(copied)), r.source::text);
   EXECUTE format('CREATE TABLE %s (%s) USING heap', sketch_internal.store(r, 'late'),
     (SELECT string_agg(sketch_internal.column_sql(a), ', ') FROM unnest(copied) a));
   PERFORM sketch_internal.create_input_view(r, 'late_rows', select_list, sketch_internal.store(r, 'late'));
 END $$;
-COMMENT ON FUNCTION sketch_internal.create_inputs IS 'makes the views through which a rollup reads its source, and the log of late rows';
+COMMENT ON FUNCTION sketch_internal.create_inputs IS
+  'makes the views through which a rollup reads its source, and the log of late rows';
 
 CREATE FUNCTION sketch_internal.create_tables(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   level integer;
 BEGIN
-  EXECUTE format('CREATE TABLE %s (starts timestamptz NOT NULL, ends timestamptz NOT NULL, is_change boolean NOT NULL) USING heap',
+  EXECUTE format('CREATE TABLE %s (starts timestamptz NOT NULL, ends timestamptz NOT NULL, is_change boolean NOT NULL) '
+      'USING heap',
     sketch_internal.store(r, 'notes'));
   EXECUTE format('CREATE TABLE %1$s (horizon timestamptz NOT NULL) USING heap; INSERT INTO %1$s VALUES (''-infinity'')',
     sketch_internal.store(r, 'fence'));
@@ -136,34 +162,41 @@ BEGIN
       sketch_internal.level_table(r, level), sketch_internal.column_types_sql(r, true));
     -- A wide row is one whose tenant may be too long for a B-tree.
     IF sketch_internal.all_dimensions(r) <> '{}' THEN
-      EXECUTE format('CREATE INDEX ON %1$s (d1, bucket) WHERE NOT wide; CREATE INDEX ON %1$s (bucket) WHERE wide OR overflow IS NOT NULL',
+      EXECUTE format('CREATE INDEX ON %1$s (d1, bucket) WHERE NOT wide; CREATE INDEX ON %1$s (bucket) WHERE wide OR '
+          'overflow IS NOT NULL',
         sketch_internal.level_table(r, level));
     END IF;
   END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_internal.create_tables IS 'makes the tables of a rollup''s levels, its notes and its fence';
 
-CREATE FUNCTION sketch_internal.objects(r sketch_internal.rollup) RETURNS TABLE (kind text, identity text, is_public boolean)
-  STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.objects(r sketch_internal.rollup)
+  RETURNS TABLE (kind text, identity text, is_public boolean) STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN QUERY
   WITH stored AS (
     SELECT oid, relkind, reltype FROM pg_class
-    WHERE relnamespace = 'sketch_store'::regnamespace AND relkind IN ('r', 'v') AND starts_with(relname, format('rollup_%s_', r.id)))
+    WHERE relnamespace = 'sketch_store'::regnamespace AND relkind IN ('r', 'v')
+        AND starts_with(relname, format('rollup_%s_', r.id)))
   SELECT CASE relkind WHEN 'r' THEN 'TABLE' ELSE 'VIEW' END, oid::regclass::text, false FROM stored
   UNION
   SELECT 'VIEW', w.ev_class::regclass::text, true
-  FROM stored JOIN pg_depend d ON (d.refclassid, d.refobjid, d.classid) = ('pg_class'::regclass, stored.oid, 'pg_rewrite'::regclass)
+  FROM stored JOIN pg_depend d
+      ON (d.refclassid, d.refobjid, d.classid) = ('pg_class'::regclass, stored.oid, 'pg_rewrite'::regclass)
   JOIN pg_rewrite w ON w.oid = d.objid
-  WHERE EXISTS (SELECT FROM pg_depend calls WHERE (calls.classid, calls.objid, calls.refclassid) = (d.classid, d.objid, 'pg_proc'::regclass)
+  WHERE EXISTS (SELECT FROM pg_depend calls
+      WHERE (calls.classid, calls.objid, calls.refclassid) = (d.classid, d.objid, 'pg_proc'::regclass)
                                               AND calls.refobjid = 'sketch_internal.read_level'::regproc)
   UNION
   SELECT 'FUNCTION', d.objid::regprocedure::text, true
-  FROM stored JOIN pg_depend d ON (d.refclassid, d.refobjid, d.classid) = ('pg_type'::regclass, stored.reltype, 'pg_proc'::regclass)
-  WHERE EXISTS (SELECT FROM pg_depend calls WHERE (calls.classid, calls.objid, calls.refclassid) = (d.classid, d.objid, 'pg_proc'::regclass)
+  FROM stored JOIN pg_depend d
+      ON (d.refclassid, d.refobjid, d.classid) = ('pg_type'::regclass, stored.reltype, 'pg_proc'::regclass)
+  WHERE EXISTS (SELECT FROM pg_depend calls
+      WHERE (calls.classid, calls.objid, calls.refclassid) = (d.classid, d.objid, 'pg_proc'::regclass)
                                               AND calls.refobjid = 'sketch_internal.read_between'::regproc);
 END $$;
-COMMENT ON FUNCTION sketch_internal.objects IS 'the tables, views and function that make up a rollup, under their present names';
+COMMENT ON FUNCTION sketch_internal.objects IS
+  'the tables, views and function that make up a rollup, under their present names';
 
 CREATE FUNCTION sketch_internal.hand_to_owner(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -181,13 +214,15 @@ DECLARE
   dropping text;
   catalog regclass;
 BEGIN
-  PERFORM sketch_internal.drop_triggers(r, ARRAY(SELECT unnest(members) FROM sketch_internal.source_tree WHERE rollup_id = r.id));
+  PERFORM sketch_internal.drop_triggers(r, ARRAY(SELECT unnest(members) FROM sketch_internal.source_tree
+      WHERE rollup_id = r.id));
   DELETE FROM sketch_internal.rollup WHERE id = r.id;
   FOR catalog IN SELECT c.oid FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = 'rollup_id'
                  WHERE c.relnamespace = 'sketch_internal'::regnamespace AND c.relkind = 'r' LOOP
     EXECUTE format('DELETE FROM %s WHERE rollup_id = %s', catalog, r.id);
   END LOOP;
-  FOR dropping IN SELECT format('DROP %s IF EXISTS %s', kind, string_agg(identity, ', ')) FROM sketch_internal.objects(r)
+  FOR dropping IN SELECT format('DROP %s IF EXISTS %s', kind, string_agg(identity, ', '))
+      FROM sketch_internal.objects(r)
                   GROUP BY kind ORDER BY array_position('{FUNCTION,VIEW,TABLE}', kind) LOOP
     EXECUTE dropping || CASE WHEN cascade THEN ' CASCADE' ELSE '' END;
   END LOOP;

@@ -19,20 +19,24 @@ BEGIN
   RETURN CASE WHEN wants_sketches THEN sketch_internal.columns_sql(', m%s', sketch_internal.all_measures(r))
               ELSE sketch_internal.measures_sql(r, sketch_internal.all_measures(r), 'number') END;
 END $$;
-COMMENT ON FUNCTION sketch_internal.shown_measures_sql IS 'a select list, after a comma, of every measure as it is stored or as a number';
+COMMENT ON FUNCTION sketch_internal.shown_measures_sql IS
+  'a select list, after a comma, of every measure as it is stored or as a number';
 
-CREATE FUNCTION sketch_internal.shown_rows_sql(r sketch_internal.rollup, ranges tstzmultirange, width interval, filter jsonb,
-                                               wants_sketches boolean) RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.shown_rows_sql(
+  r sketch_internal.rollup, ranges tstzmultirange, width interval, filter jsonb, wants_sketches boolean
+) RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
   shape sketch_internal.shape := sketch_internal.whole_shape(r, width);
 BEGIN
   shape.filters := ARRAY[filter];
   RETURN format('SELECT * FROM sketch_internal.query_as(%s, %L) answer(%s)', sketch_internal.owner_of(r.source),
     format('SELECT bucket%s%s FROM (%s) merged', sketch_internal.columns_sql(', d%s', shape.dimensions),
-           sketch_internal.shown_measures_sql(r, wants_sketches), sketch_internal.read_sql(r, ranges, shape, wants_sketches)),
+           sketch_internal.shown_measures_sql(r, wants_sketches),
+               sketch_internal.read_sql(r, ranges, shape, wants_sketches)),
     sketch_internal.column_types_sql(r, wants_sketches));
 END $$;
-COMMENT ON FUNCTION sketch_internal.shown_rows_sql IS 'a query that has the owner read every column of a rollup for the caller';
+COMMENT ON FUNCTION sketch_internal.shown_rows_sql IS
+  'a query that has the owner read every column of a rollup for the caller';
 
 CREATE FUNCTION sketch_internal.read_between(rollup text, starts timestamptz, ends timestamptz, filter jsonb)
   RETURNS SETOF record STABLE LANGUAGE sketch_definer AS $$
@@ -48,12 +52,13 @@ CREATE FUNCTION sketch_internal.stale_buckets(r sketch_internal.rollup, level in
 DECLARE
   l sketch_internal.level := sketch_internal.level_of(r, level);
 BEGIN
-  RETURN sketch_internal.buckets_around(sketch_internal.noted(r) + sketch_internal.late_buckets(r), l.width, r.time_zone) * l.kept;
+  RETURN sketch_internal.buckets_around(sketch_internal.noted(r) + sketch_internal.late_buckets(r), l.width,
+      r.time_zone) * l.kept;
 END $$;
 COMMENT ON FUNCTION sketch_internal.stale_buckets IS 'the buckets of a level that the next refresh will write';
 
-CREATE FUNCTION sketch_internal.direct_buckets(rollup text, level integer, wants_sketches boolean) RETURNS tstzmultirange
-  STABLE LANGUAGE sketch_definer AS $$
+CREATE FUNCTION sketch_internal.direct_buckets(rollup text, level integer, wants_sketches boolean)
+  RETURNS tstzmultirange STABLE LANGUAGE sketch_definer AS $$
 DECLARE
   r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
 BEGIN
@@ -62,7 +67,8 @@ BEGIN
   END IF;
   RETURN (sketch_internal.level_of(r, level)).kept - sketch_internal.stale_buckets(r, level);
 END $$;
-COMMENT ON FUNCTION sketch_internal.direct_buckets IS 'the buckets that a view may show the caller straight from the table of a level';
+COMMENT ON FUNCTION sketch_internal.direct_buckets IS
+  'the buckets that a view may show the caller straight from the table of a level';
 
 CREATE FUNCTION sketch_internal.read_level(rollup text, level integer, wants_sketches boolean) RETURNS SETOF record
   STABLE LANGUAGE sketch_definer AS $$
@@ -78,14 +84,16 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.read_level IS 'the other buckets of a level, worked out now';
 
-CREATE FUNCTION sketch_internal.read_overflow(rollup text, level integer, wants_sketches boolean, bucket timestamptz, tenant anyelement)
-  RETURNS SETOF record STABLE LANGUAGE sketch_definer AS $$
+CREATE FUNCTION sketch_internal.read_overflow(
+  rollup text, level integer, wants_sketches boolean, bucket timestamptz, tenant anyelement
+) RETURNS SETOF record STABLE LANGUAGE sketch_definer AS $$
 DECLARE
   r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
   width interval := (sketch_internal.level_of(r, level)).width;
 BEGIN
   RETURN QUERY EXECUTE sketch_internal.shown_rows_sql(r,
-    sketch_internal.span(sketch.bucket_start(bucket, width, r.time_zone), sketch.bucket_end(bucket, width, r.time_zone)), width,
+    sketch_internal.span(sketch.bucket_start(bucket, width, r.time_zone),
+        sketch.bucket_end(bucket, width, r.time_zone)), width,
     (SELECT jsonb_build_object(name, CASE WHEN num_nulls(tenant) = 0 THEN concat(tenant) END)
      FROM sketch_internal.dimension WHERE rollup_id = r.id AND number = 1), wants_sketches);
 END $$;
@@ -110,7 +118,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.shown_names IS 'the names under which users see the dimensions and measures';
 
-CREATE FUNCTION sketch_internal.public_name(r sketch_internal.rollup, suffix text) RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.public_name(r sketch_internal.rollup, suffix text)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
   whole text := r.name || '_' || replace(suffix, ' ', '_');
 BEGIN
@@ -122,8 +131,9 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.public_name IS 'the qualified name of a new view or function, beside the source';
 
-CREATE FUNCTION sketch_internal.create_level_view(r sketch_internal.rollup, l sketch_internal.level, wants_sketches boolean)
-  RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.create_level_view(
+  r sketch_internal.rollup, l sketch_internal.level, wants_sketches boolean
+) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   view_name text := sketch_internal.public_name(r, l.name || CASE WHEN wants_sketches THEN '_sketches' ELSE '' END);
   dimensions integer[] := sketch_internal.all_dimensions(r);
@@ -140,15 +150,18 @@ BEGIN
   IF cardinality(dimensions) > 1 THEN
     -- Bucket and tenant come from the stored total, so that a condition on them spares the call.
     parts := parts || format(
-      'SELECT stored.bucket, stored.d1%s%s FROM %s stored, sketch_internal.read_overflow(%s, stored.bucket, stored.d1) live(%s)
+      'SELECT stored.bucket, stored.d1%s%s FROM %s stored, sketch_internal.read_overflow(%s, stored.bucket, stored.d1) '
+      'live(%s)
        WHERE stored.overflow IS NOT NULL AND %s',
-      sketch_internal.columns_sql(', live.d%s', dimensions[2:]), sketch_internal.columns_sql(', live.m%s', sketch_internal.all_measures(r)),
+      sketch_internal.columns_sql(', live.d%s', dimensions[2:]),
+          sketch_internal.columns_sql(', live.m%s', sketch_internal.all_measures(r)),
       sketch_internal.level_table(r, l.number), arguments, types, is_direct);
   END IF;
   EXECUTE format(
     'CREATE VIEW %s (bucket, %s, is_final) WITH (security_barrier) AS
      SELECT *, sketch.bucket_end(bucket, %L, %L) <= (SELECT sketch_internal.read_watermark(%L)) FROM (%s) parts',
-    view_name, (SELECT string_agg(quote_ident(name), ', ') FROM unnest(sketch_internal.shown_names(r, wants_sketches)) name),
+    view_name, (SELECT string_agg(quote_ident(name), ', ')
+        FROM unnest(sketch_internal.shown_names(r, wants_sketches)) name),
     l.width, r.time_zone, r.name, array_to_string(parts, ' UNION ALL '));
   EXECUTE format('COMMENT ON VIEW %s IS %L', view_name, format(
     CASE WHEN wants_sketches THEN 'rollup %s by %s, as sketches to merge'
@@ -173,10 +186,12 @@ BEGIN
     (SELECT string_agg(quote_ident(name), ', ') FROM unnest(sketch_internal.shown_names(r, true)) name),
     stored_columns, sketch_internal.level_table(r, 1));
   EXECUTE format($sql$
-    CREATE FUNCTION %1$s(starts timestamptz DEFAULT '-infinity', ends timestamptz DEFAULT 'infinity', filter jsonb DEFAULT NULL)
+    CREATE FUNCTION %1$s(starts timestamptz DEFAULT '-infinity', ends timestamptz DEFAULT 'infinity',
+        filter jsonb DEFAULT NULL)
       RETURNS SETOF %2$s STABLE LANGUAGE sql
       BEGIN ATOMIC SELECT %3$s FROM sketch_internal.read_between(%4$L, starts, ends, filter) live(%5$s); END $sql$,
-    function_name, sketch_internal.store(r, 'group'), stored_columns, r.name, sketch_internal.column_types_sql(r, true));
+    function_name, sketch_internal.store(r, 'group'), stored_columns, r.name,
+        sketch_internal.column_types_sql(r, true));
   EXECUTE format('COMMENT ON FUNCTION %1$s(timestamptz, timestamptz, jsonb) IS %2$L;
                   GRANT EXECUTE ON FUNCTION %1$s(timestamptz, timestamptz, jsonb) TO PUBLIC',
     function_name, format('the sketches of each group of rollup %s from starts up to ends', r.name));

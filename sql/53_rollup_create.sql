@@ -1,7 +1,9 @@
 
-CREATE FUNCTION sketch_internal.source_column(source regclass, given text) RETURNS pg_attribute STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.source_column(source regclass, given text)
+  RETURNS pg_attribute STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  names text[] := ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = source AND attnum > 0 AND NOT attisdropped ORDER BY attnum);
+  names text[] := ARRAY(SELECT attname::text FROM pg_attribute
+      WHERE attrelid = source AND attnum > 0 AND NOT attisdropped ORDER BY attnum);
   matched text := names[sketch_internal.match_name(given, names)];
 BEGIN
   IF matched IS NULL THEN
@@ -18,17 +20,21 @@ DECLARE
   derived text[] := ARRAY(SELECT jsonb_object_keys(expressions));
 BEGIN
   RETURN QUERY
-  SELECT place::integer, coalesce(key, (sketch_internal.source_column(source, asked)).attname::text), expressions ->> key
-  FROM unnest(given) WITH ORDINALITY list(asked, place), LATERAL (SELECT derived[sketch_internal.match_name(asked, derived)]) found(key);
+  SELECT place::integer, coalesce(key, (sketch_internal.source_column(source, asked)).attname::text),
+      expressions ->> key
+  FROM unnest(given) WITH ORDINALITY list(asked, place),
+      LATERAL (SELECT derived[sketch_internal.match_name(asked, derived)]) found(key);
 END $$;
-COMMENT ON FUNCTION sketch_internal.resolve_inputs IS 'each name in a list as a derived column or else a column of the source';
+COMMENT ON FUNCTION sketch_internal.resolve_inputs IS
+  'each name in a list as a derived column or else a column of the source';
 
 CREATE FUNCTION sketch_internal.zone_name(given text) RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
   zone text := CASE WHEN upper(given) = 'UTC' THEN 'UTC' END;
 BEGIN
   IF zone IS NULL THEN
-    SELECT name INTO zone FROM pg_timezone_names WHERE lower(name) = lower(given) AND name NOT IN ('localtime', 'posixrules');
+    SELECT name INTO zone FROM pg_timezone_names
+    WHERE lower(name) = lower(given) AND name NOT IN ('localtime', 'posixrules');
   END IF;
   IF zone IS NULL THEN
     RAISE invalid_parameter_value USING MESSAGE = format('time zone "%s" is not the name of a zone', given),
@@ -38,7 +44,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.zone_name IS 'the proper spelling of a time zone, or an error';
 
-CREATE FUNCTION sketch_internal.checked_age(setting text, age interval) RETURNS interval IMMUTABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.checked_age(setting text, age interval)
+  RETURNS interval IMMUTABLE LANGUAGE plpgsql AS $$
 BEGIN
   IF age NOT BETWEEN '0' AND '1000 years' THEN
     RAISE invalid_parameter_value USING MESSAGE = format('%s must be between 0 and 1000 years, not %s', setting, age),
@@ -58,21 +65,27 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.checked_max_groups IS 'a limit on groups, or an error';
 
-CREATE FUNCTION sketch_internal.add_levels(r sketch_internal.rollup, widths interval[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.add_levels(r sketch_internal.rollup, widths interval[])
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   finest sketch_internal.level;
   misfit text;
 BEGIN
   INSERT INTO sketch_internal.level (rollup_id, number, name, width)
   SELECT r.id, row_number() OVER (ORDER BY name::interval, name DESC), name, name::interval
-  FROM (SELECT DISTINCT sketch_internal.width_name(width) FROM unnest(widths) width WHERE width IS NOT NULL) named(name);
+  FROM (SELECT DISTINCT sketch_internal.width_name(width) FROM unnest(widths) width
+      WHERE width IS NOT NULL) named(name);
   IF NOT FOUND THEN
-    RAISE invalid_parameter_value USING MESSAGE = 'a rollup needs at least one level', HINT = 'Give levels such as ''{1 hour,1 day}''.';
+    RAISE invalid_parameter_value USING
+      MESSAGE = 'a rollup needs at least one level',
+      HINT = 'Give levels such as ''{1 hour,1 day}''.';
   END IF;
   finest := sketch_internal.level_of(r, 1);
-  SELECT name INTO misfit FROM sketch_internal.level WHERE rollup_id = r.id AND NOT sketch_internal.divides(finest.width, width);
+  SELECT name INTO misfit FROM sketch_internal.level
+  WHERE rollup_id = r.id AND NOT sketch_internal.divides(finest.width, width);
   IF FOUND THEN
-    RAISE invalid_parameter_value USING MESSAGE = format('level "%s" cannot be built from level "%s"', misfit, finest.name),
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('level "%s" cannot be built from level "%s"', misfit, finest.name),
       HINT = 'Add a finer level that divides both, as 1 day does weeks and months.';
   END IF;
 END $$;
@@ -88,19 +101,25 @@ BEGIN
   END IF;
   FOR given IN SELECT key, value FROM jsonb_each_text(ages) LOOP
     IF given.value ~ '^[\s\d.+-]*$' THEN
-      RAISE invalid_parameter_value USING MESSAGE = format('retention "%s" has no unit', given.value), HINT = 'Give an age, such as "30 days".';
+      RAISE invalid_parameter_value USING
+        MESSAGE = format('retention "%s" has no unit', given.value),
+        HINT = 'Give an age, such as "30 days".';
     END IF;
     UPDATE sketch_internal.level SET retention = sketch_internal.checked_age('retention', given.value::interval)
     WHERE rollup_id = r.id AND name = sketch_internal.width_name(given.key::interval);
     IF NOT FOUND THEN
-      RAISE invalid_parameter_value USING MESSAGE = format('rollup "%s" has no level "%s"', r.name, given.key),
-        HINT = format('Its levels are %s.', ARRAY(SELECT name FROM sketch_internal.level WHERE rollup_id = r.id ORDER BY number));
+      RAISE invalid_parameter_value USING
+        MESSAGE = format('rollup "%s" has no level "%s"', r.name, given.key),
+        HINT = format('Its levels are %s.', ARRAY(SELECT name FROM sketch_internal.level
+            WHERE rollup_id = r.id ORDER BY number));
     END IF;
   END LOOP;
 END $$;
-COMMENT ON FUNCTION sketch_internal.set_retention IS 'sets the retention of the levels that a JSON object names; null keeps one for ever';
+COMMENT ON FUNCTION sketch_internal.set_retention IS
+  'sets the retention of the levels that a JSON object names; null keeps one for ever';
 
-CREATE FUNCTION sketch_internal.check_names(r sketch_internal.rollup, expressions jsonb) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.check_names(r sketch_internal.rollup, expressions jsonb)
+  RETURNS void STABLE LANGUAGE plpgsql AS $$
 DECLARE
   culprit text;
 BEGIN
@@ -108,19 +127,22 @@ BEGIN
     unnest(sketch_internal.shown_names(r, wants_sketches) || '{bucket,is_final}') name
   GROUP BY wants_sketches, name HAVING count(*) > 1 OR name::name::text <> name OR name = '';
   IF FOUND THEN
-    RAISE duplicate_column USING MESSAGE = format('column name "%s" is taken, empty or too long in the views of rollup "%s"', culprit, r.name),
+    RAISE duplicate_column USING
+      MESSAGE = format('column name "%s" is taken, empty or too long in the views of rollup "%s"', culprit, r.name),
       HINT = 'Give the column another name in expressions: {"new_name": "old_name"}.';
   END IF;
   SELECT key INTO culprit FROM jsonb_each(expressions)
   WHERE jsonb_typeof(value) <> 'string' OR key NOT IN (SELECT name FROM sketch_internal.inputs(r));
   IF FOUND THEN
-    RAISE invalid_parameter_value USING MESSAGE = format('expression "%s" is not used, or is not a string of SQL', culprit),
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('expression "%s" is not used, or is not a string of SQL', culprit),
       HINT = 'List each derived column among the dimensions or the measured columns.';
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.check_names IS 'refuses column names that clash, and expressions that nothing uses';
 
-CREATE FUNCTION sketch_internal.install_rollup(r sketch_internal.rollup, time_column name) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.install_rollup(r sketch_internal.rollup, time_column name)
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   o record;
 BEGIN
@@ -128,7 +150,8 @@ BEGIN
   PERFORM sketch_internal.create_tables(r);
   PERFORM sketch_internal.create_views(r);
   FOR o IN SELECT * FROM sketch_internal.objects(r) WHERE NOT is_public LOOP
-    PERFORM CASE o.kind WHEN 'TABLE' THEN sketch_internal.protect_table(o.identity::regclass) ELSE sketch_internal.revoke_all(o.identity::regclass) END;
+    PERFORM CASE o.kind WHEN 'TABLE' THEN sketch_internal.protect_table(o.identity::regclass)
+        ELSE sketch_internal.revoke_all(o.identity::regclass) END;
     EXECUTE format('COMMENT ON %s %s IS %L', o.kind, o.identity, format('pg_sketch: part of rollup %s', r.name));
   END LOOP;
   PERFORM sketch_internal.hand_to_owner(r);
@@ -142,25 +165,31 @@ BEGIN
     sketch_internal.measures_sql(r, sketch_internal.all_measures(r), 'build'), sketch_internal.store(r, 'rows'),
     sketch_internal.columns_sql(', d%s', sketch_internal.all_dimensions(r))));
 END $$;
-COMMENT ON FUNCTION sketch_internal.install_rollup IS 'makes the tables, views and triggers of a rollup that is in the catalog';
+COMMENT ON FUNCTION sketch_internal.install_rollup IS
+  'makes the tables, views and triggers of a rollup that is in the catalog';
 
 CREATE FUNCTION sketch.create_rollup(
   name text, source regclass, time_column text, distinct_columns text[], dimensions text[] DEFAULT '{}',
   sum_columns text[] DEFAULT '{}', expressions jsonb DEFAULT '{}', predicate text DEFAULT NULL,
   levels interval[] DEFAULT NULL, lateness interval DEFAULT '15 minutes', time_zone text DEFAULT 'UTC',
-  retention jsonb DEFAULT '{}', source_retention interval DEFAULT NULL, max_groups integer DEFAULT 10000, log2m integer DEFAULT 14
+  retention jsonb DEFAULT '{}', source_retention interval DEFAULT NULL, max_groups integer DEFAULT 10000,
+  log2m integer DEFAULT 14
 ) RETURNS text LANGUAGE sketch_definer AS $$
 DECLARE
   r sketch_internal.rollup;
   time_attribute pg_attribute;
   time_type regtype;
 BEGIN
-  IF num_nulls(nullif(name, ''), source, time_column, nullif(distinct_columns, '{}'), lateness, time_zone, max_groups, log2m) > 0 THEN
+  IF num_nulls(nullif(name, ''), source, time_column, nullif(distinct_columns, '{}'), lateness, time_zone, max_groups,
+      log2m) > 0 THEN
     RAISE null_value_not_allowed USING
-      MESSAGE = 'name, source, time_column, distinct_columns, lateness, time_zone, max_groups and log2m must not be null or empty',
+      MESSAGE = 'name, source, time_column, distinct_columns, lateness, time_zone, max_groups and log2m must not be '
+          'null or empty',
       HINT = 'The first four are required. Leave the others out for their defaults.';
   ELSIF pg_has_role(sketch_internal.caller(), sketch_internal.owner_of(source), 'USAGE') IS NOT TRUE THEN
-    RAISE insufficient_privilege USING MESSAGE = format('must be owner of table %s', source), HINT = 'Only its owner can make a rollup of a table.';
+    RAISE insufficient_privilege USING
+      MESSAGE = format('must be owner of table %s', source),
+      HINT = 'Only its owner can make a rollup of a table.';
   ELSIF jsonb_typeof(expressions) <> 'object' THEN
     RAISE invalid_parameter_value USING MESSAGE = format('expressions must be a JSON object, not %s', expressions),
       HINT = 'Write it as {"amount": "quantity * price"}.';
@@ -174,20 +203,28 @@ BEGIN
       HINT = 'Use a column of type timestamptz, timestamp or date.';
   END IF;
 
-  INSERT INTO sketch_internal.rollup (name, source, time_type, time_zone, predicate, lateness, source_retention, max_groups)
-  VALUES (name, source, time_type, sketch_internal.zone_name(time_zone), predicate, sketch_internal.checked_age('lateness', lateness),
-          sketch_internal.checked_age('source_retention', source_retention), sketch_internal.checked_max_groups(max_groups))
+  INSERT INTO sketch_internal.rollup (name, source, time_type, time_zone, predicate, lateness, source_retention,
+      max_groups)
+  VALUES (name, source, time_type, sketch_internal.zone_name(time_zone), predicate,
+      sketch_internal.checked_age('lateness', lateness),
+          sketch_internal.checked_age('source_retention', source_retention),
+              sketch_internal.checked_max_groups(max_groups))
   ON CONFLICT DO NOTHING RETURNING * INTO r;
   IF NOT FOUND THEN
-    RAISE duplicate_object USING MESSAGE = format('rollup "%s" already exists', name), HINT = 'Choose another name, or use sketch.drop_rollup.';
+    RAISE duplicate_object USING
+      MESSAGE = format('rollup "%s" already exists', name),
+      HINT = 'Choose another name, or use sketch.drop_rollup.';
   END IF;
-  PERFORM sketch_internal.add_levels(r, coalesce(levels, CASE time_type WHEN 'date'::regtype THEN '{1 day}' ELSE '{1 hour,1 day}' END::interval[]));
+  PERFORM sketch_internal.add_levels(r,
+      coalesce(levels, CASE time_type WHEN 'date'::regtype THEN '{1 day}' ELSE '{1 hour,1 day}' END::interval[]));
   PERFORM sketch_internal.set_retention(r, retention);
-  INSERT INTO sketch_internal.dimension SELECT r.id, i.* FROM sketch_internal.resolve_inputs(source, dimensions, expressions) i;
+  INSERT INTO sketch_internal.dimension SELECT r.id, i.*
+  FROM sketch_internal.resolve_inputs(source, dimensions, expressions) i;
   INSERT INTO sketch_internal.measure VALUES (r.id, 0, 'events', 'count');
   INSERT INTO sketch_internal.measure
   SELECT r.id, row_number() OVER (ORDER BY k.place, i.number), i.name, k.kind, i.expression, k.parameter
-  FROM (VALUES (1, 'distinct', distinct_columns, log2m::text), (2, 'sum', sum_columns, NULL)) k(place, kind, names, parameter),
+  FROM (VALUES (1, 'distinct', distinct_columns, log2m::text), (2, 'sum', sum_columns, NULL)) k(place, kind, names,
+      parameter),
        sketch_internal.resolve_inputs(source, k.names, expressions) i;
   PERFORM sketch_internal.check_names(r, expressions);
   PERFORM sketch_internal.install_rollup(r, time_attribute.attname);
@@ -197,7 +234,8 @@ BEGIN
   END IF;
   RETURN name;
 END $$;
-COMMENT ON FUNCTION sketch.create_rollup IS 'turns an event table into maintained sketch tables; reads are right at once, and fast after a refresh';
+COMMENT ON FUNCTION sketch.create_rollup IS
+  'turns an event table into maintained sketch tables; reads are right at once, and fast after a refresh';
 
 CREATE FUNCTION sketch.alter_rollup(
   rollup text, lateness interval DEFAULT NULL, retention jsonb DEFAULT NULL, source_retention interval DEFAULT NULL,
@@ -215,18 +253,20 @@ BEGIN
   WHERE id = r.id;
   PERFORM sketch_internal.set_retention(r, retention);
   IF max_groups > r.max_groups THEN
-    PERFORM sketch_internal.request_rebuild(r, range_agg(tstzrange(starts, ends))) FROM sketch_internal.bucket WHERE rollup_id = r.id AND overflows;
+    PERFORM sketch_internal.request_rebuild(r, range_agg(tstzrange(starts, ends))) FROM sketch_internal.bucket
+    WHERE rollup_id = r.id AND overflows;
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch.alter_rollup IS 'changes the settings that are given, from the next refresh on';
 
-CREATE FUNCTION sketch.drop_rollup(rollup text, if_exists boolean DEFAULT false, cascade boolean DEFAULT false) RETURNS void
-  LANGUAGE sketch_definer AS $$
+CREATE FUNCTION sketch.drop_rollup(rollup text, if_exists boolean DEFAULT false, cascade boolean DEFAULT false)
+  RETURNS void LANGUAGE sketch_definer AS $$
 DECLARE
   r sketch_internal.rollup;
   dependents text;
 BEGIN
-  IF if_exists AND NOT EXISTS (SELECT FROM sketch_internal.rollup known WHERE lower(known.name) = lower(drop_rollup.rollup)) THEN
+  IF if_exists AND NOT EXISTS (SELECT FROM sketch_internal.rollup known
+      WHERE lower(known.name) = lower(drop_rollup.rollup)) THEN
     RETURN;
   END IF;
   r := sketch_internal.owned_rollup(rollup);
@@ -235,7 +275,10 @@ BEGIN
   PERFORM sketch_internal.remove_rollup(r, cascade);
 EXCEPTION WHEN dependent_objects_still_exist THEN
   GET STACKED DIAGNOSTICS dependents = PG_EXCEPTION_DETAIL;
-  RAISE dependent_objects_still_exist USING MESSAGE = format('cannot drop rollup "%s" because other objects depend on it', r.name),
-    DETAIL = dependents, HINT = 'Pass cascade => true to drop them too.';
+  RAISE dependent_objects_still_exist USING
+    MESSAGE = format('cannot drop rollup "%s" because other objects depend on it', r.name),
+    DETAIL = dependents,
+    HINT = 'Pass cascade => true to drop them too.';
 END $$;
-COMMENT ON FUNCTION sketch.drop_rollup IS 'drops a rollup with its sketches, views and triggers; the source keeps its rows';
+COMMENT ON FUNCTION sketch.drop_rollup IS
+  'drops a rollup with its sketches, views and triggers; the source keeps its rows';

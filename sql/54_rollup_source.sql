@@ -2,17 +2,20 @@
 -- Keeping every table of a source under watch, whatever DDL does to it.
 
 CREATE FUNCTION sketch_internal.capture() RETURNS trigger LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_capture';
-COMMENT ON FUNCTION sketch_internal.capture IS 'notes the buckets that a write touches; takes a rollup''s id, finest level in months and seconds, and zone';
+COMMENT ON FUNCTION sketch_internal.capture IS
+  'notes the buckets that a write touches; takes a rollup''s id, finest level in months and seconds, and zone';
 
 CREATE FUNCTION sketch_internal.capture_table(relation regclass, arguments text[]) RETURNS timestamptz
   STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_capture_table';
-COMMENT ON FUNCTION sketch_internal.capture_table IS 'treats every row of a table as just inserted, and returns the newest time among those logged as late';
+COMMENT ON FUNCTION sketch_internal.capture_table IS
+  'treats every row of a table as just inserted, and returns the newest time among those logged as late';
 
 CREATE FUNCTION sketch_internal.capture_arguments(r sketch_internal.rollup) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
 DECLARE
   width interval := (sketch_internal.level_of(r, 1)).width;
 BEGIN
-  RETURN ARRAY[r.id::text, sketch_internal.months_of(width)::text, sketch_internal.seconds_of(width)::bigint::text, r.time_zone];
+  RETURN ARRAY[r.id::text, sketch_internal.months_of(width)::text, sketch_internal.seconds_of(width)::bigint::text,
+      r.time_zone];
 END $$;
 COMMENT ON FUNCTION sketch_internal.capture_arguments IS 'the arguments of a rollup''s triggers';
 
@@ -49,7 +52,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.triggers IS 'the triggers of a rollup on some tables';
 
-CREATE FUNCTION sketch_internal.drop_triggers(r sketch_internal.rollup, relations regclass[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.drop_triggers(r sketch_internal.rollup, relations regclass[])
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   t pg_trigger;
 BEGIN
@@ -59,71 +63,88 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.drop_triggers IS 'drops the triggers of a rollup from some tables';
 
-CREATE FUNCTION sketch_internal.enable_triggers(r sketch_internal.rollup, relations regclass[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.enable_triggers(r sketch_internal.rollup, relations regclass[])
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   t pg_trigger;
 BEGIN
   FOR t IN SELECT * FROM sketch_internal.triggers(r, relations) WHERE tgenabled <> 'A' LOOP
     EXECUTE format('ALTER TABLE ONLY %s ENABLE ALWAYS TRIGGER %I', t.tgrelid::regclass, t.tgname);
     IF t.tgenabled = 'D' THEN
-      RAISE NOTICE 'trigger % on % stays enabled, since rollup "%" would go stale without it', t.tgname, t.tgrelid::regclass, r.name;
+      RAISE NOTICE 'trigger % on % stays enabled, since rollup "%" would go stale without it', t.tgname,
+          t.tgrelid::regclass, r.name;
     END IF;
   END LOOP;
 END $$;
-COMMENT ON FUNCTION sketch_internal.enable_triggers IS 'makes the triggers of a rollup fire always, in logical replication too';
+COMMENT ON FUNCTION sketch_internal.enable_triggers IS
+  'makes the triggers of a rollup fire always, in logical replication too';
 
-CREATE FUNCTION sketch_internal.create_triggers(r sketch_internal.rollup, relations regclass[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.create_triggers(r sketch_internal.rollup, relations regclass[])
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-  call text := format('EXECUTE FUNCTION sketch_internal.capture(%L, %L, %L, %L)', VARIADIC sketch_internal.capture_arguments(r));
+  call text := format('EXECUTE FUNCTION sketch_internal.capture(%L, %L, %L, %L)',
+      VARIADIC sketch_internal.capture_arguments(r));
   c pg_class;
 BEGIN
   FOR c IN SELECT * FROM pg_class WHERE oid = ANY (relations::oid[]) LOOP
     -- A partition gets its row trigger from its parent.
     IF c.oid = r.source OR NOT c.relispartition THEN
-      EXECUTE format('CREATE OR REPLACE TRIGGER pg_sketch_%s_rows AFTER INSERT OR UPDATE OR DELETE ON %s FOR EACH ROW %s', r.id, c.oid::regclass, call);
+      EXECUTE format('CREATE OR REPLACE TRIGGER pg_sketch_%s_rows AFTER INSERT OR UPDATE OR DELETE ON %s FOR EACH ROW '
+          '%s', r.id, c.oid::regclass, call);
     END IF;
     IF c.relkind = 'r' THEN
-      EXECUTE format('CREATE OR REPLACE TRIGGER pg_sketch_%s_truncate BEFORE TRUNCATE ON %s %s', r.id, c.oid::regclass, call);
+      EXECUTE format('CREATE OR REPLACE TRIGGER pg_sketch_%s_truncate BEFORE TRUNCATE ON %s %s', r.id, c.oid::regclass,
+          call);
     END IF;
   END LOOP;
   PERFORM sketch_internal.enable_triggers(r, relations);
 END $$;
 COMMENT ON FUNCTION sketch_internal.create_triggers IS 'puts the triggers of a rollup on some tables';
 
-CREATE FUNCTION sketch_internal.require_no_counted_rows(r sketch_internal.rollup, relations regclass[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.require_no_counted_rows(r sketch_internal.rollup, relations regclass[])
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   c pg_class;
 BEGIN
   FOR c IN SELECT * FROM pg_class WHERE oid = ANY (relations::oid[]) AND relkind = 'r' LOOP
-    IF EXISTS (SELECT FROM sketch_internal.query_as(c.relowner, format('SELECT true FROM (SELECT %s FROM ONLY %s) times WHERE counted AND %s LIMIT 1',
+    IF EXISTS (SELECT FROM sketch_internal.query_as(c.relowner,
+        format('SELECT true FROM (SELECT %s FROM ONLY %s) times WHERE counted AND %s LIMIT 1',
          sketch_internal.times_sql(r, (sketch_internal.time_column(r)).attname) || ' AS counted', c.oid::regclass,
-         sketch_internal.times_in_sql(r, sketch_internal.span(r.horizon, 'infinity'))), latest => true) counted(found boolean)) THEN
+         sketch_internal.times_in_sql(r, sketch_internal.span(r.horizon, 'infinity'))),
+             latest => true) counted(found boolean)) THEN
       RAISE dependent_objects_still_exist USING
-        MESSAGE = format('cannot remove table %s from %s, because rollup "%s" counts its rows', c.oid::regclass, r.source, r.name),
-        HINT = format('To keep the counts, first call sketch.expire(%L, before) with a time after its last row. To lose them, TRUNCATE it first.', r.name);
+        MESSAGE = format('cannot remove table %s from %s, because rollup "%s" counts its rows', c.oid::regclass,
+            r.source, r.name),
+        HINT = format('To keep the counts, first call sketch.expire(%L, before) with a time after its last row. To '
+            'lose them, TRUNCATE it first.', r.name);
     END IF;
   END LOOP;
 END $$;
-COMMENT ON FUNCTION sketch_internal.require_no_counted_rows IS 'refuses to let go of tables that hold rows ahead of the horizon';
+COMMENT ON FUNCTION sketch_internal.require_no_counted_rows IS
+  'refuses to let go of tables that hold rows ahead of the horizon';
 
-CREATE FUNCTION sketch_internal.capture_attached(r sketch_internal.rollup, relation regclass, was_member boolean) RETURNS void
-  LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.capture_attached(r sketch_internal.rollup, relation regclass, was_member boolean)
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   newest_late timestamptz := sketch_internal.capture_table(relation, sketch_internal.capture_arguments(r));
 BEGIN
-  -- Snapshots do not hide an attached table, so a move of the horizon could count these rows and their log entries both.
+  -- Snapshots do not hide an attached table, so a move of the horizon could count these rows and their log entries
+  -- both.
   IF newest_late >= r.horizon THEN
-    RAISE serialization_failure USING MESSAGE = format('the horizon of rollup "%s" is moving past rows of table %s', r.name, relation),
+    RAISE serialization_failure USING
+      MESSAGE = format('the horizon of rollup "%s" is moving past rows of table %s', r.name, relation),
       HINT = 'Attach it again in a moment.';
   ELSIF newest_late IS NOT NULL AND was_member THEN
     RAISE object_not_in_prerequisite_state USING
-      MESSAGE = format('cannot attach table %s again, because rollup "%s" would count its expired rows twice', relation, r.name),
+      MESSAGE = format('cannot attach table %s again, because rollup "%s" would count its expired rows twice', relation,
+          r.name),
       HINT = format('Query it on its own, or first delete its rows from before %s.', r.horizon);
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.capture_attached IS 'counts the rows that a table brings into a source';
 
-CREATE FUNCTION sketch_internal.follow_tree(r sketch_internal.rollup, is_new boolean DEFAULT false) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.follow_tree(r sketch_internal.rollup, is_new boolean DEFAULT false)
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   tree sketch_internal.source_tree;
   present regclass[];
@@ -137,24 +158,29 @@ BEGIN
   gone := ARRAY(SELECT unnest(tree.members) EXCEPT SELECT unnest(present));
   PERFORM sketch_internal.require_trackable(joined), sketch_internal.require_no_counted_rows(r, gone);
   UPDATE sketch_internal.source_tree
-  SET members = present, departed = ARRAY(SELECT unnest(departed || gone) EXCEPT SELECT unnest(present)) WHERE rollup_id = r.id;
+  SET members = present, departed = ARRAY(SELECT unnest(departed || gone) EXCEPT SELECT unnest(present))
+      WHERE rollup_id = r.id;
   PERFORM sketch_internal.drop_triggers(r, gone), sketch_internal.create_triggers(r, joined);
   PERFORM sketch_internal.capture_attached(r, oid, oid = ANY (tree.departed::oid[]))
   FROM pg_class WHERE oid = ANY (joined::oid[]) AND relkind = 'r' AND NOT is_new;
 END $$;
 COMMENT ON FUNCTION sketch_internal.follow_tree IS 'deals with the tables that have joined or left a source';
 
-CREATE FUNCTION sketch_internal.rollups_over(relations regclass[]) RETURNS SETOF sketch_internal.rollup LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.rollups_over(relations regclass[])
+  RETURNS SETOF sketch_internal.rollup LANGUAGE plpgsql AS $$
 DECLARE
   wanted integer;
 BEGIN
   FOR wanted IN SELECT id FROM sketch_internal.query_as(sketch_internal.owner_of('sketch_internal.rollup'), format(
-    'SELECT id FROM sketch_internal.source_tree JOIN sketch_internal.rollup ON id = rollup_id WHERE members::oid[] && %L ORDER BY id',
+    'SELECT id FROM sketch_internal.source_tree JOIN sketch_internal.rollup ON id = rollup_id WHERE members::oid[] && '
+    '%L ORDER BY id',
     relations::oid[]), latest => true) found(id integer)
   LOOP
     RETURN QUERY SELECT * FROM sketch_internal.rollup WHERE id = wanted;
     IF NOT FOUND THEN
-      RAISE serialization_failure USING MESSAGE = 'a rollup of this table was made after the transaction began', HINT = 'Run the transaction again.';
+      RAISE serialization_failure USING
+        MESSAGE = 'a rollup of this table was made after the transaction began',
+        HINT = 'Run the transaction again.';
     END IF;
   END LOOP;
 END $$;

@@ -10,7 +10,8 @@ BEGIN
   -- PostgreSQL is about to refuse anyone else, who must not get to take locks here.
   IF sketch_internal.called_by_extension() OR NOT EXISTS (
     SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE (c.oid = relation AND (pg_has_role(sketch_internal.caller(), c.relowner, 'USAGE') OR pg_has_role(sketch_internal.caller(), n.nspowner, 'USAGE')))
+    WHERE (c.oid = relation AND (pg_has_role(sketch_internal.caller(), c.relowner, 'USAGE')
+        OR pg_has_role(sketch_internal.caller(), n.nspowner, 'USAGE')))
        OR (c.oid = parent AND pg_has_role(sketch_internal.caller(), c.relowner, 'USAGE')
            AND EXISTS (SELECT FROM pg_inherits WHERE (inhrelid, inhparent) = (relation, parent)))) THEN
     RETURN;
@@ -18,7 +19,8 @@ BEGIN
   FOR r IN SELECT * FROM sketch_internal.rollups_over(leaving) WHERE source <> ALL (leaving) LOOP
     IF NOT concurrent THEN
       -- In the order of DROP TABLE: the parent of a partition first.
-      EXECUTE format('LOCK %s', concat((SELECT format('ONLY %s, ', inhparent::regclass) FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
+      EXECUTE format('LOCK %s',
+          concat((SELECT format('ONLY %s, ', inhparent::regclass) FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
                                         WHERE inhrelid = relation AND c.relispartition), relation));
     END IF;
     PERFORM sketch_internal.require_no_counted_rows(r, ARRAY(
@@ -27,30 +29,37 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_store.check_removal IS 'refuses to drop or detach a table whose rows a rollup counts';
 
-CREATE FUNCTION sketch_internal.before_ddl() RETURNS event_trigger LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_before_ddl';
-COMMENT ON FUNCTION sketch_internal.before_ddl IS 'calls check_removal for each table that a statement drops or detaches';
+CREATE FUNCTION sketch_internal.before_ddl()
+  RETURNS event_trigger LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_before_ddl';
+COMMENT ON FUNCTION sketch_internal.before_ddl IS
+  'calls check_removal for each table that a statement drops or detaches';
 
 CREATE FUNCTION sketch_internal.after_ddl() RETURNS event_trigger LANGUAGE sketch_definer AS $$
 DECLARE
-  touched regclass[] := ARRAY(SELECT DISTINCT objid::regclass FROM pg_event_trigger_ddl_commands() WHERE classid = 'pg_class'::regclass);
+  touched regclass[] := ARRAY(SELECT DISTINCT objid::regclass FROM pg_event_trigger_ddl_commands()
+      WHERE classid = 'pg_class'::regclass);
   r sketch_internal.rollup;
   present regclass[];
 BEGIN
   IF sketch_internal.called_by_extension() THEN
     RETURN;
   END IF;
-  FOR r IN SELECT * FROM sketch_internal.rollups_over(touched || ARRAY(SELECT inhparent::regclass FROM pg_inherits WHERE inhrelid = ANY (touched::oid[]))) LOOP
+  FOR r IN SELECT * FROM sketch_internal.rollups_over(touched || ARRAY(SELECT inhparent::regclass FROM pg_inherits
+      WHERE inhrelid = ANY (touched::oid[]))) LOOP
     present := sketch_internal.descendants(ARRAY[r.source]);
-    IF NOT EXISTS (SELECT FROM sketch_internal.source_tree t WHERE t.rollup_id = r.id AND ARRAY(SELECT unnest(t.members) ORDER BY 1) = present) THEN
+    IF NOT EXISTS (SELECT FROM sketch_internal.source_tree t
+        WHERE t.rollup_id = r.id AND ARRAY(SELECT unnest(t.members) ORDER BY 1) = present) THEN
       PERFORM sketch_internal.follow_tree(r);
     END IF;
-    PERFORM sketch_internal.require_trackable(present), sketch_internal.enable_triggers(r, sketch_internal.descendants(touched));
+    PERFORM sketch_internal.require_trackable(present),
+        sketch_internal.enable_triggers(r, sketch_internal.descendants(touched));
     IF sketch_internal.owner_of(r.source) <> sketch_internal.owner_of(sketch_internal.store(r, 'notes')::regclass) THEN
       PERFORM sketch_internal.hand_to_owner(r);
     END IF;
   END LOOP;
 END $$;
-COMMENT ON FUNCTION sketch_internal.after_ddl IS 'follows new and detached partitions, disabled triggers and changes of owner';
+COMMENT ON FUNCTION sketch_internal.after_ddl IS
+  'follows new and detached partitions, disabled triggers and changes of owner';
 
 CREATE FUNCTION sketch_internal.before_rewrite() RETURNS event_trigger LANGUAGE sketch_definer AS $$
 DECLARE
@@ -76,7 +85,8 @@ BEGIN
     RETURN;
   END IF;
   SELECT array_agg(objid::regclass) FILTER (WHERE object_type = 'table'),
-         array_agg(to_regclass(quote_ident(address_names[1]) || '.' || quote_ident(address_names[2]))) FILTER (WHERE object_type = 'trigger' AND original)
+         array_agg(to_regclass(quote_ident(address_names[1]) || '.'
+             || quote_ident(address_names[2]))) FILTER (WHERE object_type = 'trigger' AND original)
   INTO tables, stripped FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary;
 
   FOR r IN SELECT * FROM sketch_internal.rollup known WHERE EXISTS (
@@ -94,26 +104,32 @@ BEGIN
     WHERE t.rollup_id = r.id AND object_type = 'table' AND objid = ANY (t.members::oid[]) AND tg_tag <> 'DROP TABLE';
     IF FOUND THEN
       RAISE dependent_objects_still_exist USING
-        MESSAGE = format('cannot drop table %s along with other objects, because rollup "%s" may count its rows', culprit, r.name),
+        MESSAGE = format('cannot drop table %s along with other objects, because rollup "%s" may count its rows',
+            culprit, r.name),
         HINT = 'Drop or detach the table itself first.';
     END IF;
     SELECT c.oid::regclass INTO culprit FROM pg_class c
     WHERE c.oid = ANY (stripped::oid[]) AND c.oid = ANY (sketch_internal.descendants(ARRAY[r.source])::oid[])
-      AND (SELECT count(*) FROM sketch_internal.triggers(r, ARRAY[c.oid::regclass])) < CASE c.relkind WHEN 'r' THEN 2 ELSE 1 END;
+      AND (SELECT count(*) FROM sketch_internal.triggers(r, ARRAY[c.oid::regclass])) < CASE c.relkind WHEN 'r' THEN 2
+          ELSE 1 END;
     IF FOUND THEN
-      RAISE dependent_objects_still_exist USING MESSAGE = format('cannot drop a trigger on %s that rollup "%s" needs', culprit, r.name),
+      RAISE dependent_objects_still_exist USING
+        MESSAGE = format('cannot drop a trigger on %s that rollup "%s" needs', culprit, r.name),
         HINT = format('Drop the rollup with sketch.drop_rollup(%L).', r.name);
     END IF;
     UPDATE sketch_internal.source_tree SET members = ARRAY(SELECT unnest(members) EXCEPT SELECT unnest(tables)),
-                                           departed = ARRAY(SELECT unnest(departed) EXCEPT SELECT unnest(tables)) WHERE rollup_id = r.id;
+                                           departed = ARRAY(SELECT unnest(departed) EXCEPT SELECT unnest(tables))
+                                           WHERE rollup_id = r.id;
   END LOOP;
 END $$;
-COMMENT ON FUNCTION sketch_internal.after_drop IS 'drops rollups that lost what they stand on, and refuses drops that would leave one stale';
+COMMENT ON FUNCTION sketch_internal.after_drop IS
+  'drops rollups that lost what they stand on, and refuses drops that would leave one stale';
 
 CREATE EVENT TRIGGER pg_sketch_before_ddl ON ddl_command_start WHEN tag IN ('DROP TABLE', 'ALTER TABLE')
   EXECUTE FUNCTION sketch_internal.before_ddl();
 CREATE EVENT TRIGGER pg_sketch_after_ddl ON ddl_command_end
-  WHEN tag IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE FOREIGN TABLE', 'ALTER FOREIGN TABLE', 'CREATE SCHEMA', 'IMPORT FOREIGN SCHEMA')
+  WHEN tag IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE FOREIGN TABLE', 'ALTER FOREIGN TABLE', 'CREATE SCHEMA',
+      'IMPORT FOREIGN SCHEMA')
   EXECUTE FUNCTION sketch_internal.after_ddl();
 CREATE EVENT TRIGGER pg_sketch_before_rewrite ON table_rewrite EXECUTE FUNCTION sketch_internal.before_rewrite();
 CREATE EVENT TRIGGER pg_sketch_after_drop ON sql_drop EXECUTE FUNCTION sketch_internal.after_drop();

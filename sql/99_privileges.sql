@@ -5,10 +5,13 @@ DO $$
 DECLARE
   routine record;
 BEGIN
-  PERFORM sketch_internal.protect_table(oid) FROM pg_class WHERE relnamespace = 'sketch_internal'::regnamespace AND relkind = 'r';
+  PERFORM sketch_internal.protect_table(oid) FROM pg_class
+  WHERE relnamespace = 'sketch_internal'::regnamespace AND relkind = 'r';
   FOR routine IN
-    SELECT DISTINCT p.oid::regprocedure AS signature, CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END AS holder
-    FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang, aclexplode(coalesce(p.proacl, acldefault('f', p.proowner))) a
+    SELECT DISTINCT p.oid::regprocedure AS signature, CASE a.grantee WHEN 0 THEN 'PUBLIC'
+        ELSE a.grantee::regrole::text END AS holder
+    FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang,
+        aclexplode(coalesce(p.proacl, acldefault('f', p.proowner))) a
     WHERE p.pronamespace = 'sketch_internal'::regnamespace AND a.grantee <> p.proowner
       -- Views call the first kind, and a new partition takes over the second.
       AND l.lanname <> 'sketch_definer' AND p.oid <> 'sketch_internal.capture'::regproc

@@ -3,7 +3,7 @@
 
 use crate::pg::call::{Call, Returned};
 use crate::pg::error::raise_with;
-use crate::pg::varlena;
+use crate::pg::{settings, varlena};
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{PgSqlErrorCode, pg_guard};
 use std::cell::{OnceCell, RefCell};
@@ -83,13 +83,7 @@ fn enter(role: Oid, restrictions: u32, frame: Frame) -> Saved {
         FRAMES.with_borrow_mut(|frames| frames.push((subtransaction, frame)));
         pg_sys::GetUserIdAndSecContext(&mut user, &mut context);
         pg_sys::SetUserIdAndSecContext(role, context | (pg_sys::SECURITY_LOCAL_USERID_CHANGE | restrictions) as i32);
-        let settings = pg_sys::NewGUCNestLevel();
-        for (name, value) in PINNED {
-            let (from, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
-            let action = pg_sys::GucAction::GUC_ACTION_SAVE;
-            pg_sys::set_config_option(name.as_ptr(), value.as_ptr(), from, source, action, true, 0, false);
-        }
-        Saved { handler, user, context, settings, pushed_snapshot: false }
+        Saved { handler, user, context, settings: settings::pin(&PINNED), pushed_snapshot: false }
     }
 }
 
