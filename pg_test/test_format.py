@@ -73,7 +73,8 @@ def test_hll_list(db, count):
 def test_hll_dense(db, precision, count):
     reader = stored(db, f"hll_add_agg(g, {precision})", count)
     assert (reader.varint(), reader.fixed(1)) == (1, precision)
-    base, payload, size = reader.fixed(1), reader.payload(), 2**precision // 8
+    base, has_ceiling, payload, size = reader.fixed(1), reader.fixed(1), reader.payload(), 2**precision // 8
+    assert not has_ceiling
     codes = [
         sum((payload[plane * size + n // 8] >> (n % 8) & 1) << plane for plane in range(3)) for n in range(size * 8)
     ]

@@ -2,6 +2,7 @@
 
 mod bloom_accuracy;
 mod damage;
+mod foreign;
 mod golden;
 mod hll_accuracy;
 mod laws;

@@ -21,7 +21,7 @@ pub struct Header {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Layout {
     HllList { precision: u8, tokens: u32 },
-    HllDense { precision: u8, base: u8 },
+    HllDense { precision: u8, base: u8, ceiling: Option<u8> },
     BloomList(bloom::Parameters),
     BloomDense(bloom::Parameters),
     Topk(topk::Totals),

@@ -4,7 +4,7 @@ use super::error::raise;
 use super::label::Labeller;
 use super::memory::Context;
 use super::toast::Toasted;
-use super::value::ValueHasher;
+use super::value::{ForeignHasher, ValueHasher};
 use super::varlena;
 use pgrx::pg_sys::{self, Datum};
 use sketch_core::hash::{Hashed, Key};
@@ -228,6 +228,14 @@ impl Call {
         let hasher = self.hasher(index)?;
         // SAFETY: the hasher was made for this argument's type.
         self.datum(index).map(|datum| unsafe { hasher.hash_under(key, datum) }).transpose()
+    }
+
+    /// The hash that postgresql-hll gives this call's one polymorphic argument, which is not NULL.
+    #[inline(always)]
+    pub fn foreign_hash(self, index: usize, seed: i32) -> Result<i64> {
+        let hasher = self.cached(|memory| Ok(ForeignHasher::new(self.arg_type(index), memory)))?;
+        // SAFETY: the hasher was made for this argument's type.
+        Ok(unsafe { hasher.hash(self.required(index), seed) })
     }
 
     pub fn labeller(self, index: usize) -> Result<&'static mut Labeller> {

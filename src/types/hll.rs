@@ -6,7 +6,7 @@ use crate::pg::memory::Context;
 use crate::pg::varlena;
 use pgrx::IntoDatum;
 use pgrx::pg_sys::Datum;
-use sketch_core::hll::{self, Overlap, Summary, UNSET, check_precision};
+use sketch_core::hll::{self, Overlap, Summary, UNSET, check_precision, foreign};
 use sketch_core::{Error, Fault, Result, Sketch};
 
 pub type Hll = hll::Hll<Context>;
@@ -34,11 +34,13 @@ impl SqlSketch for Hll {
     }
 
     fn accept(bytes: &[u8], typmod: i32) -> Returned {
-        let mut sketch = Self::validate(bytes, Context::current())?;
-        if typmod < 0 || typmod == i32::from(sketch.precision()) {
+        let (memory, is_foreign) = (Context::current(), foreign::is_foreign(bytes));
+        let mut sketch = if is_foreign { foreign::read(bytes, memory)? } else { Self::validate(bytes, memory)? };
+        if typmod >= 0 && typmod != i32::from(sketch.precision()) {
+            sketch.fold(check_precision(typmod)?)?;
+        } else if !is_foreign {
             return varlena::copy_of(bytes).map(Some);
         }
-        sketch.fold(check_precision(typmod)?)?;
         encoded(&mut sketch)
     }
 }
@@ -86,11 +88,15 @@ sql_function! {
     }
 
     fn hll_typmod_in(call) {
-        match *call.type_modifiers() {
-            [log2m] => Ok(i32::from(check_precision(log2m)?).into_datum()),
-            ref modifiers => Err(Error::new(Fault::BadParameter, format!("hll takes one modifier, not {}", modifiers.len()))
-                .hint("Write the precision alone, as in hll(14).")),
+        let modifiers = call.type_modifiers();
+        if modifiers.len() > 4 {
+            return Err(Error::new(Fault::BadParameter, format!("hll does not take {} modifiers", modifiers.len()))
+                .hint("Write the precision alone, as in hll(14)."));
         }
+        // The other three are postgresql-hll's, so that its tables restore.
+        let modifier = |index: usize, default| modifiers.get(index).copied().unwrap_or(default);
+        foreign::Options::new(modifier(1, 5).into(), modifier(2, -1).into(), modifier(3, 1).into())?;
+        Ok(i32::from(check_precision(modifier(0, 0))?).into_datum())
     }
 
     fn hll_typmod_out(call) {

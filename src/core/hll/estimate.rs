@@ -1,6 +1,5 @@
 //! From a sketch to a count and its error. The estimator is Ertl's (arXiv 1702.01284): one formula for every size.
 
-use super::max_rank;
 use super::token::expected_collisions;
 use crate::{Error, Fault, Result};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, SQRT_2};
@@ -19,8 +18,15 @@ impl Default for Histogram {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(clippy::large_enum_variant, reason = "it lives on the stack, for one call")]
 pub enum Summary {
-    List { tokens: usize },
-    Dense { precision: u8, histogram: Histogram },
+    List {
+        tokens: usize,
+    },
+    /// `top_rank` stands for itself and any higher.
+    Dense {
+        precision: u8,
+        top_rank: u8,
+        histogram: Histogram,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,9 +49,9 @@ impl Summary {
     pub fn unrounded(&self) -> f64 {
         match *self {
             Self::List { tokens } => tokens as f64 + expected_collisions(tokens as f64),
-            Self::Dense { precision, ref histogram } => {
+            Self::Dense { precision, top_rank, ref histogram } => {
                 let registers = f64::from(1u32 << precision);
-                let top = usize::from(max_rank(precision));
+                let top = usize::from(top_rank);
                 let share = |rank: usize| f64::from(histogram.0[rank]) / registers;
                 let above_zero = (1..top).rfold(tau(1.0 - share(top)), |sum, rank| (sum + share(rank)) / 2.0);
                 let small_sample_bias = 1.0 + (3.0 * LN_2 - 1.0) / registers;
@@ -59,7 +65,7 @@ impl Summary {
         match *self {
             // Half a value is the least that whole numbers can show.
             Self::List { .. } => expected_collisions(count).sqrt().max(0.5),
-            Self::Dense { precision, .. } => (count * relative_error(precision, count)).max(0.5),
+            Self::Dense { precision, top_rank, .. } => (count * relative_error(precision, top_rank, count)).max(0.5),
         }
     }
 
@@ -71,8 +77,8 @@ impl Summary {
                 let collisions = poisson_quantile(expected_collisions(unrounded), confidence);
                 (tokens as i64, estimate.max(tokens as i64 + collisions))
             }
-            Self::Dense { precision, .. } => {
-                let factor = (z * relative_error(precision, unrounded)).exp();
+            Self::Dense { precision, top_rank, .. } => {
+                let factor = (z * relative_error(precision, top_rank, unrounded)).exp();
                 ((unrounded / factor).round() as i64, (unrounded * factor).round() as i64)
             }
         };
@@ -81,10 +87,14 @@ impl Summary {
 }
 
 /// It climbs from linear counting's 0.707 / sqrt(m) to 1.039 / sqrt(m) as the registers fill. The curve is a fit.
-pub(super) fn relative_error(precision: u8, count: f64) -> f64 {
+/// Once many reach the top rank, the few that have not are all there is to go by, as in linear counting.
+fn relative_error(precision: u8, top_rank: u8, count: f64) -> f64 {
     let registers = f64::from(1u32 << precision);
     let (lowest, highest) = (FRAC_1_SQRT_2 / registers.sqrt(), nominal_error(precision));
-    lowest + (highest - lowest) / (1.0 + 4.1 * (count / registers).powf(-1.35))
+    let usual = lowest + (highest - lowest) / (1.0 + 4.1 * (count / registers).powf(-1.35));
+    let top_load = (count / registers / 2f64.powi(i32::from(top_rank) - 1)).min(100.0);
+    let near_the_top = if top_load > 1.0 { top_load.exp_m1().sqrt() / top_load / registers.sqrt() } else { 0.0 };
+    usual.max(near_the_top)
 }
 
 fn sigma(mut x: f64) -> f64 {

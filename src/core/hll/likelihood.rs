@@ -1,8 +1,6 @@
 //! How likely two sets of registers are, given how many values lie in the first only, the second only, and both.
 //! This is Ertl's joint model (arXiv 1702.01284), with its derivatives, and a search for its peak.
 
-use super::max_rank;
-
 /// Values only in the first set, only in the second, and in both.
 pub type Counts = [f64; 3];
 pub const COMMON: usize = 2;
@@ -51,11 +49,15 @@ impl Evaluation {
 }
 
 impl Likelihood {
-    pub fn of(first: &[u8], second: &[u8]) -> Self {
+    /// `top_rank` stands for itself and any higher.
+    pub fn of(first: &[u8], second: &[u8], top_rank: u8) -> Self {
         let mut joint = [[0u32; 64]; 64];
-        first.iter().zip(second).for_each(|(&a, &b)| joint[usize::from(a) % 64][usize::from(b) % 64] += 1);
+        first
+            .iter()
+            .zip(second)
+            .for_each(|(&a, &b)| joint[usize::from(a.min(top_rank)) % 64][usize::from(b.min(top_rank)) % 64] += 1);
 
-        let top = usize::from(max_rank(first.len().trailing_zeros() as u8));
+        let top = usize::from(top_rank);
         let mut likelihood = Self { ranks: Vec::new(), cost: [0.0; 3] };
         for (rank, row) in joint.iter().enumerate().take(top + 1) {
             let column = joint.each_ref().map(|row| row[rank]);

@@ -3,6 +3,7 @@
 mod body;
 mod dense;
 mod estimate;
+pub mod foreign;
 mod likelihood;
 mod list;
 mod overlap;
@@ -51,13 +52,21 @@ pub const fn most_tokens(precision: u8) -> usize {
 pub struct Hll<M: Memory> {
     identity: Identity,
     precision: u8,
+    /// The most that the narrow registers of an imported sketch could hold. One that high stands for any higher rank.
+    ceiling: Option<u8>,
     pending: Pending<Token, 48>,
     body: Body<M>,
 }
 
 impl<M: Memory> Hll<M> {
     pub fn new(precision: u8, memory: M) -> Self {
-        Self { identity: Identity::NONE, precision, pending: Pending::new(), body: Body::List(Set::new(memory)) }
+        Self {
+            identity: Identity::NONE,
+            precision,
+            ceiling: None,
+            pending: Pending::new(),
+            body: Body::List(Set::new(memory)),
+        }
     }
 
     /// A dense sketch with the given registers, none of which is above `max_rank`.
@@ -85,7 +94,8 @@ impl<M: Memory> Hll<M> {
     #[inline(never)]
     fn make_room_for(&mut self, value: Hashed) -> Result<()> {
         if self.precision == UNSET {
-            self.precision = DEFAULT_PRECISION;
+            self.precision =
+                if value.identity == foreign::IDENTITY { foreign::DEFAULT_PRECISION } else { DEFAULT_PRECISION };
         }
         self.identity.admit(value.identity)?;
         if !self.try_buffer(value) {
@@ -109,19 +119,38 @@ impl<M: Memory> Hll<M> {
         }
     }
 
-    pub fn summary(&mut self) -> Summary {
+    /// Makes the body ready to read.
+    fn settle(&mut self) {
         self.flush();
+        if let (Some(ceiling), Body::Dense(registers)) = (self.ceiling, &mut self.body) {
+            registers.iter_mut().for_each(|rank| *rank = ceiling.min(*rank));
+        }
+    }
+
+    /// The rank that stands for itself and all above it.
+    fn top_rank(&self) -> u8 {
+        self.ceiling.unwrap_or(max_rank(self.precision))
+    }
+
+    fn limit_to(&mut self, ceiling: Option<u8>) {
+        self.ceiling = self.ceiling.into_iter().chain(ceiling).min();
+    }
+
+    pub fn summary(&mut self) -> Summary {
+        self.settle();
         match &self.body {
             Body::List(set) => Summary::List { tokens: set.len() },
-            Body::Dense(registers) => {
-                Summary::Dense { precision: self.precision, histogram: dense::histogram(registers) }
-            }
+            Body::Dense(registers) => Summary::Dense {
+                precision: self.precision,
+                top_rank: self.top_rank(),
+                histogram: dense::histogram(registers),
+            },
         }
     }
 
     /// Changes the precision. The result is what the same values would have given at that precision.
     pub fn fold(&mut self, precision: u8) -> Result<()> {
-        self.flush();
+        self.settle();
         if let Body::Dense(registers) = &mut self.body {
             if precision > self.precision {
                 let message =
@@ -130,6 +159,7 @@ impl<M: Memory> Hll<M> {
                     .hint(format!("Rebuild it from its values, or keep it at hll({}).", self.precision)));
             }
             *registers = body::fold(registers, precision);
+            self.ceiling = self.ceiling.map(|ceiling| ceiling + self.precision - precision);
         }
         self.precision = precision;
         self.body.settle(self.rule());
@@ -165,6 +195,7 @@ impl<M: Memory> Sketch<M> for Hll<M> {
     fn merge(&mut self, other: &mut Self) -> Result<()> {
         if self.admit(other.precision, other.identity)? {
             other.flush();
+            self.limit_to(other.ceiling);
             self.body.merge(&other.body, self.rule());
         }
         Ok(())
@@ -180,7 +211,8 @@ impl<M: Memory> Sketch<M> for Hll<M> {
         let payload = stored.payload(memory);
         match header.layout {
             Layout::HllList { tokens, .. } => self.body.add_stored(&payload, tokens as usize, rule),
-            Layout::HllDense { precision, base } => {
+            Layout::HllDense { precision, base, ceiling } => {
+                self.limit_to(ceiling);
                 Dense::open(&payload, precision, base)?.merge_into(self.body.registers(rule), memory)
             }
             other => Err(other.is_not("hll")),
@@ -188,7 +220,7 @@ impl<M: Memory> Sketch<M> for Hll<M> {
     }
 
     fn encode(&mut self, out: &mut Vec<u8, M>) -> Result<()> {
-        self.flush();
+        self.settle();
         let (precision, scratch) = (self.precision, *out.allocator());
         let (layout, payload) = match &self.body {
             Body::List(set) => {
@@ -196,7 +228,7 @@ impl<M: Memory> Sketch<M> for Hll<M> {
             }
             Body::Dense(registers) => {
                 let (base, payload) = dense::encode(registers, scratch);
-                (Layout::HllDense { precision, base }, payload)
+                (Layout::HllDense { precision, base, ceiling: self.ceiling }, payload)
             }
         };
         seal(layout, self.identity, &payload, out)

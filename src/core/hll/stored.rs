@@ -1,7 +1,7 @@
 //! A stored hll, checked but not decoded.
 
 use super::dense::Dense;
-use super::{PRECISIONS, Summary, UNSET, most_tokens};
+use super::{PRECISIONS, Summary, UNSET, max_rank, most_tokens};
 use crate::envelope::Stored;
 use crate::hash::Identity;
 use crate::header::{Header, Layout};
@@ -20,7 +20,13 @@ pub fn precision(header: &Header) -> Result<u8> {
         {
             Ok(precision)
         }
-        Layout::HllDense { precision, .. } if PRECISIONS.contains(&precision) && !is_empty => Ok(precision),
+        Layout::HllDense { precision, ceiling, .. }
+            if PRECISIONS.contains(&precision)
+                && !is_empty
+                && ceiling.is_none_or(|ceiling| (1..max_rank(precision)).contains(&ceiling)) =>
+        {
+            Ok(precision)
+        }
         Layout::HllList { .. } | Layout::HllDense { .. } => {
             Err(Error::malformed("the hll parameters are out of range"))
         }
@@ -33,8 +39,9 @@ impl Summary {
     pub fn of<M: Memory>(stored: &Stored, memory: M) -> Result<Self> {
         let precision = precision(&stored.head.header)?;
         match stored.head.header.layout {
-            Layout::HllDense { base, .. } => Ok(Self::Dense {
+            Layout::HllDense { base, ceiling, .. } => Ok(Self::Dense {
                 precision,
+                top_rank: ceiling.unwrap_or(max_rank(precision)),
                 histogram: Dense::open(&stored.payload(memory), precision, base)?.histogram(memory)?,
             }),
             Layout::HllList { tokens, .. } => Ok(Self::List { tokens: tokens as usize }),

@@ -2,11 +2,13 @@
 //! The canonical encodings are specified in docs/format.md.
 
 mod container;
+mod foreign;
 mod jsonb;
 mod numeric;
 mod resolve;
 mod scalar;
 
+pub use foreign::ForeignHasher;
 pub use scalar::{append_utf8, server_text};
 
 use super::memory::Context;
@@ -16,6 +18,7 @@ use pgrx::pg_sys::{self, Datum};
 use scalar::Scalar;
 use sketch_core::class::{Class, Symbol};
 use sketch_core::hash::{Hashed, Identity, Key, xxh3};
+use sketch_core::hll::foreign::IDENTITY;
 use sketch_core::{Append, Error, Fault, Result, Vec};
 
 type Buffer = Vec<u8, Context>;
@@ -44,6 +47,8 @@ enum Form {
     Row(&'static mut Row),
     /// The result of `sketch_keyed`.
     Hashed,
+    /// An `hll_hashval`.
+    ForeignHash,
 }
 
 pub struct ValueHasher {
@@ -84,6 +89,7 @@ impl ValueHasher {
                 Form::Word { unused_bits } => xxh3(&word(datum, unused_bits)),
                 Form::Bytes => xxh3(varlena::in_place(datum)?),
                 Form::Uuid => xxh3(uuid(datum)),
+                Form::ForeignHash => return Some(Hashed { hash: datum.value() as u64, identity: IDENTITY }),
                 _ => return None,
             }
         };
@@ -155,7 +161,7 @@ impl Encoder {
                 Form::Array(array) => array.encode(datum, out, deeper(depth)?)?,
                 Form::Range(range) => range.encode(datum, out, deeper(depth)?)?,
                 Form::Row(row) => row.encode(datum, out, deeper(depth)?)?,
-                Form::Hashed => return Err(resolve::already_hashed()),
+                Form::Hashed | Form::ForeignHash => return Err(resolve::already_hashed()),
             }
         }
         Ok(())

@@ -86,7 +86,8 @@ fn of_extension(base: Oid, depth: usize) -> Result<(Symbol, Form)> {
     match (extension.as_str(), name.rsplit('.').next().unwrap_or_default()) {
         ("citext", "citext") => Ok((Symbol::Citext, Form::Scalar(Scalar::Citext))),
         ("pg_sketch", "sketch_hash") if depth == 0 => Ok((Symbol::Prehashed, Form::Hashed)),
-        ("pg_sketch", "sketch_hash") => Err(already_hashed()),
+        ("pg_sketch" | "hll", "hll_hashval") if depth == 0 => Ok((Symbol::Prehashed, Form::ForeignHash)),
+        ("pg_sketch" | "hll", "sketch_hash" | "hll_hashval") => Err(already_hashed()),
         ("pg_sketch" | "hll", sketch @ ("hll" | "bloom" | "topk")) => {
             Err(Error::new(Fault::Mismatch, format!("a sketch of type {name} cannot be used as a value"))
                 .hint(format!("Merge it instead, with {sketch}_merge() or {sketch}_merge_agg().")))
