@@ -23,7 +23,11 @@ def slot_at(block, slot):
 class Victim:
     """A server whose one filter has a meta page and four others."""
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, data_checksums=False):
+        if (cluster.connect().value("SHOW data_checksums") == "on") != data_checksums:
+            cluster.stop()
+            cluster.installation.run("pg_checksums", "--enable" if data_checksums else "--disable", "-N", cluster.data)
+            cluster.start()
         self.db = cluster.database()
         self.db.run("CREATE TABLE users (username text UNIQUE)")
         sign_up(self.db, 1, ROWS)
@@ -137,6 +141,15 @@ def test_meta_page_with_a_good_crc_that_cannot_be_used(victim, offset, value, fa
         struct.pack_into("<I", data, 24, zlib.crc32(data[META]))
     assert damage(victim.db) == [(0, None, failure)]
     victim.assert_refused(sqlstate)
+
+
+def test_pages_that_data_checksums_refuse(new_cluster):
+    victim = Victim(new_cluster(autovacuum="off"), data_checksums=True)
+    with victim.file() as data:
+        data[slot_at(1, 0)] ^= 1
+        data[slot_at(3, 0)] ^= 1
+    assert damage(victim.db) == [(1, None, "decode"), (3, None, "decode")]
+    victim.assert_refused()
 
 
 def test_page_of_an_earlier_build_is_damage_and_reindex_mends_it(new_cluster):

@@ -3,11 +3,12 @@
 use pgrx::{IntoDatum, pg_sys};
 use sketch_core::bloom::block;
 
-use super::{Filter, Rows, each_filter};
+use super::{Filter, each_filter};
 use crate::filter::layout::{PAGE_BYTES, SLOTS};
 use crate::filter::lookup::full_xmin;
 use crate::filter::meta::{FORMAT_VERSION, Meta};
 use crate::filter::storage::Storage;
+use crate::pg::rows::Rows;
 
 /// Each stage is one more page for a look-up to read.
 const MAX_QUICK_STAGES: usize = 3;
@@ -16,12 +17,12 @@ const MIN_STALE_KEYS: i64 = 1000;
 
 sql_function! {
     fn bloom_filter_info(call) {
-        each_filter(&call, report);
+        each_filter(call, report);
         Ok(None)
     }
 }
 
-fn report(filter: &Filter, rows: &Rows) {
+fn report(filter: &Filter, rows: &mut Rows) {
     let is_valid = filter.index.index_row().is_some_and(|row| row.indisvalid);
     // A concurrent build that is under way, or failed, may have written nothing.
     let meta = is_valid.then(|| filter.storage().meta());
@@ -39,7 +40,7 @@ fn report(filter: &Filter, rows: &Rows) {
         None
     };
     let is_trusted = meta.zip(full_xmin()).is_some_and(|(meta, xmin)| meta.trusted_from <= xmin);
-    let row = [
+    rows.push([
         filter.index.oid().into_datum(),
         keys.into_datum(),
         stale.into_datum(),
@@ -52,9 +53,7 @@ fn report(filter: &Filter, rows: &Rows) {
         is_trusted.into_datum(),
         reason.is_some().into_datum(),
         reason.into_datum(),
-    ];
-    // SAFETY: these are the declared columns.
-    unsafe { rows.push(row) }
+    ]);
 }
 
 /// The number of keys, and the chance that a key never added passes some stage.

@@ -4,13 +4,14 @@ mod info;
 mod verify;
 
 use pgrx::PgSqlErrorCode;
-use pgrx::pg_sys::{self, Datum, Oid};
+use pgrx::pg_sys::{self, Oid};
 
 use super::relation::{Relation, no_such_index};
 use super::storage::Storage;
 use super::sys::children;
 use crate::pg::call::Call;
 use crate::pg::error::raise_with;
+use crate::pg::rows::Rows;
 
 /// An index with pages of its own, and its table.
 struct Filter {
@@ -25,38 +26,16 @@ impl Filter {
     }
 }
 
-/// The result of a set-returning function.
-struct Rows(*mut pg_sys::ReturnSetInfo);
-
-impl Rows {
-    /// # Safety
-    /// `row` has the types that the install script declares.
-    unsafe fn push<const N: usize>(&self, row: [Option<Datum>; N]) {
-        let mut nulls = row.map(|value| value.is_none());
-        let mut values = row.map(|value| value.unwrap_or(Datum::null()));
-        // SAFETY: `each_filter` set the result up.
-        unsafe {
-            let (store, columns) = ((*self.0).setResult, (*self.0).setDesc);
-            assert_eq!((*columns).natts as usize, N, "the install script declares other columns");
-            pg_sys::tuplestore_putvalues(store, columns, values.as_mut_ptr(), nulls.as_mut_ptr());
-        }
-    }
-}
-
 /// Reports on the index in the call's first argument, or on each of its partitions.
-fn each_filter(call: &Call, report: fn(&Filter, &Rows)) {
-    // SAFETY: the install script declares a function that returns a table.
-    let rows = unsafe {
-        pg_sys::InitMaterializedSRF(call.raw(), 0);
-        Rows((*call.raw()).resultinfo.cast())
-    };
+fn each_filter(call: Call, report: fn(&Filter, &mut Rows)) {
+    let mut rows = call.rows();
     let named = Oid::from(call.required(0).value() as u32);
     let (table, index) = Relation::open_filter(named).unwrap_or_else(|| no_such_index(named));
     check_privilege(&table, &index);
-    descend(Filter { table, index }, &|filter| report(filter, &rows));
+    descend(Filter { table, index }, &mut |filter| report(filter, &mut rows));
 }
 
-fn descend(filter: Filter, report: &dyn Fn(&Filter)) {
+fn descend(filter: Filter, report: &mut dyn FnMut(&Filter)) {
     if filter.index.kind() == pg_sys::RELKIND_PARTITIONED_INDEX {
         // Tables are locked before their indexes.
         children(filter.table.oid());

@@ -5,14 +5,16 @@ use std::panic::AssertUnwindSafe;
 use pgrx::pg_sys::panic::CaughtError;
 use pgrx::{IntoDatum, PgSqlErrorCode, PgTryBuilder, pg_sys};
 
-use super::{Filter, Rows, each_filter};
+use super::{Filter, each_filter};
 use crate::filter::layout::{Mismatch, PAGE_BYTES, Page, Place, SLOTS, Seal, stored_crc};
 use crate::filter::meta::{FORMAT_VERSION, Meta, Unreadable};
 use crate::filter::storage::Storage;
+use crate::pg::memory::Context;
+use crate::pg::rows::Rows;
 
 sql_function! {
     fn bloom_filter_verify(call) {
-        each_filter(&call, verify);
+        each_filter(call, verify);
         Ok(None)
     }
 }
@@ -33,12 +35,12 @@ impl Damage {
         Damage { failure: "decode", mismatch: None, detail: detail.into() }
     }
 
-    fn report(self, filter: &Filter, block: u32, rows: &Rows) {
+    fn report(self, filter: &Filter, block: u32, rows: &mut Rows) {
         let slot = match self.mismatch {
             Some(Mismatch { place: Place::Slot(slot), .. }) => Some(slot as i32),
             _ => None,
         };
-        let row = [
+        rows.push([
             filter.index.oid().into_datum(),
             i64::from(block).into_datum(),
             slot.into_datum(),
@@ -46,16 +48,11 @@ impl Damage {
             self.mismatch.as_ref().map(|crcs| i64::from(crcs.stored)).into_datum(),
             self.mismatch.as_ref().map(|crcs| i64::from(crcs.computed)).into_datum(),
             self.detail.into_datum(),
-        ];
-        // SAFETY: these are the declared columns. The row is copied, so its text can go.
-        unsafe {
-            rows.push(row);
-            [row[3], row[6]].into_iter().flatten().for_each(|text| pg_sys::pfree(text.cast_mut_ptr()));
-        }
+        ]);
     }
 }
 
-fn verify(filter: &Filter, rows: &Rows) {
+fn verify(filter: &Filter, rows: &mut Rows) {
     // Until a concurrent build has written its pages, nothing reads or writes them.
     if !filter.index.index_row().is_some_and(|row| row.indisready) {
         return;
@@ -72,6 +69,7 @@ fn verify(filter: &Filter, rows: &Rows) {
             (None, if is_newer { 0 } else { length })
         }
     };
+    let scratch = Context::current().child();
     for block in 1..end.min(length) {
         pgrx::check_for_interrupts!();
         let found = match fetch(storage, block) {
@@ -81,7 +79,8 @@ fn verify(filter: &Filter, rows: &Rows) {
             }
             Err(damage) => vec![damage],
         };
-        found.into_iter().for_each(|damage| damage.report(filter, block, rows));
+        scratch.enter(|| found.into_iter().for_each(|damage| damage.report(filter, block, rows)));
+        scratch.reset();
     }
     if length < end {
         let detail = format!("the file is cut short: blocks {length} to {} are missing", end - 1);
