@@ -36,6 +36,9 @@ def test_the_demo_prints_estimates_beside_exact_counts_and_cleans_up():
     assert int(missed) == 0 and 0 < int(flagged) <= 1000
     assert row_after(rows, "user_42", "john") == ["t", "f"]
     assert [row[1] for row in rows if row[0] in ("username_exists", "B-tree")] == ["1000", "1000"]
+    exact, estimate, *_ = row_after(rows, "exact", "from_rollup")
+    assert int(exact) > 500_000 and int(estimate) == pytest.approx(int(exact), rel=0.025)
+    assert row_after(rows, "users_of_tenant_6")[0] == "1"
     assert not (ROOT / re.search(r"server in (\S+)", done.stdout)[1]).parent.exists()
 
 
@@ -46,6 +49,8 @@ def test_the_retail_example_reconciles_with_the_published_figures():
     groups, lines, customers, about_customers, invoices, about_invoices = map(int, row_after(rows, "groups", "lines"))
     assert (groups, lines, customers, invoices) == (1716, 541_909, 4372, 25_900)
     assert (about_customers, about_invoices) == pytest.approx((4372, 25_900), rel=0.02)
+    buyers, exact_buyers, revenue, exact_revenue = map(float, row_after(rows, "buyers", "exact_buyers"))
+    assert exact_buyers > 1000 and buyers == pytest.approx(exact_buyers, rel=0.02) and revenue == exact_revenue
     grains = {(row[0], row[1]): row[2:] for row in rows if row[0] in ("day", "month", "country") and len(row) == 6}
     for measure in "customers", "invoices":
         assert grains["day", measure] == ["305", "305", "305", "0.00%"]

@@ -111,6 +111,31 @@ def test_the_first_and_last_times_fail_neither_writes_nor_refresh(db):
         refresh(db)
 
 
+def test_columns_that_old_rows_have_only_as_a_default_are_read(db):
+    db.run("""
+        CREATE TABLE events (tenant int, region text, amount numeric);
+        INSERT INTO events VALUES (1, 'eu', 1), (2, 'eu', 1), (3, 'eu', 1);
+        ALTER TABLE events ADD at timestamptz DEFAULT '2024-03-01', ADD user_id bigint DEFAULT 7
+    """)
+    create_rollup(db)
+    for change in ["DELETE FROM events WHERE tenant = 2", "UPDATE events SET user_id = NULL WHERE tenant = 1"]:
+        refresh(db)
+        db.run(change)
+        check(db)
+
+
+def test_a_new_formula_for_a_generated_column_is_seen(db):
+    if db.connection.info.server_version < 170000:
+        pytest.skip("SET EXPRESSION came with PostgreSQL 17")
+    create_events(db)
+    fill(db)
+    db.run("ALTER TABLE events DROP amount, ADD amount numeric GENERATED ALWAYS AS (tenant) STORED")
+    create_rollup(db)
+    refresh(db)
+    db.run("ALTER TABLE events ALTER amount SET EXPRESSION AS (tenant + 1)")
+    check_before_and_after_refresh(db)
+
+
 def test_scattered_changes_are_all_found(db):
     ready(db).run("UPDATE events SET user_id = 5000 WHERE user_id % 5 = 0")
     assert status(db, "pending_buckets") > 300

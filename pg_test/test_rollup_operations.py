@@ -59,6 +59,29 @@ def test_a_rollup_survives_dump_and_restore(db, cluster, parallel):
     restored.close()
 
 
+def test_a_rollup_survives_pg_upgrade(new_cluster, installation):
+    old, new = new_cluster(), new_cluster()
+    db = ready(old.database(), partitioned=True)
+    db.run("SELECT sketch.expire('visits', '2024-03-20')")
+    add(db, "2024-03-02")
+    old.stop()
+    new.stop()
+    directories = ["-b", installation.bin, "-B", installation.bin, "-d", old.data, "-D", new.data, "-s", new.socket]
+    installation.run("pg_upgrade", "-Upostgres", "--no-sync", *directories, cwd=new.socket)
+    new.start()
+    db = new.connect(db.name)
+    add(db, "2024-03-03")
+    add(db, "2024-04-03")
+    check_before_and_after_refresh(db)
+    db.fails("2BP01", "DROP TABLE april")
+
+
+def test_an_ordinary_role_can_dump_a_database_without_rollups(db, cluster):
+    db.run(f"CREATE ROLE dumper_{db.name} LOGIN")
+    conninfo = cluster.conninfo(db.name, f"dumper_{db.name}")
+    assert "CREATE EXTENSION" in cluster.installation.run("pg_dump", "--exclude-schema=sketch_internal", conninfo)
+
+
 def test_renames_and_moves_change_nothing(db):
     ready(db, partitioned=True).run("""
         CREATE SCHEMA moved; ALTER TABLE events SET SCHEMA moved; ALTER TABLE moved.events RENAME TO clicks;
