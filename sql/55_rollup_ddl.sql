@@ -63,12 +63,12 @@ COMMENT ON FUNCTION sketch_internal.after_ddl IS
 
 CREATE FUNCTION sketch_internal.before_rewrite() RETURNS event_trigger LANGUAGE sketch_definer AS $$
 DECLARE
-  column_rewrite constant integer := 4;
+  new_default_or_new_type constant integer := 2 | 4;
 BEGIN
   -- PostgreSQL refuses to retype a column that a view reads, but a generated column can get a new formula.
   PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'))
   FROM sketch_internal.rollups_over(ARRAY[pg_event_trigger_table_rewrite_oid()::regclass]) r
-  WHERE pg_event_trigger_table_rewrite_reason() & column_rewrite <> 0
+  WHERE pg_event_trigger_table_rewrite_reason() & new_default_or_new_type <> 0
     AND EXISTS (SELECT FROM sketch_internal.source_columns(r) used JOIN pg_attribute a USING (attname)
                 WHERE a.attrelid = pg_event_trigger_table_rewrite_oid() AND a.attgenerated <> '');
 END $$;
