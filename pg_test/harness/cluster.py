@@ -1,4 +1,4 @@
-"""Starting, stopping, crashing and copying servers. They listen on a socket in a private directory only."""
+"""Starting, stopping, crashing and copying servers. By default they listen only in a private directory."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import pwd
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -93,12 +94,14 @@ class Cluster:
         self.socket = installation.directory()
         self.data = self.socket / "data"
         self.log = self.socket / "server.log"
+        self.port = 5432
+        self.address = ""
         self.running = False
         self.connections: list[Database] = []
         installation.clusters.append(self)
 
     def conninfo(self, database: str = "postgres", user: str = "postgres") -> str:
-        return f"host={self.socket} hostaddr='' port=5432 dbname={database} user={user} client_encoding=UTF8"
+        return f"host={self.socket} hostaddr='' port={self.port} dbname={database} user={user} client_encoding=UTF8"
 
     def configure(self, **settings: object) -> None:
         """Takes effect at the next start."""
@@ -106,9 +109,18 @@ class Cluster:
             conf.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
 
     def start(self) -> None:
-        self.configure(unix_socket_directories=self.socket, port=5432)
+        self.configure(unix_socket_directories=self.socket, listen_addresses=self.address, port=self.port)
         self.running = True
         self.pg_ctl("start", "-l", self.log)
+
+    def listen_on_loopback(self, role: str) -> None:
+        """Restarts on a free TCP port, which is open to one role, by password."""
+        self.stop()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.address, self.port = free.getsockname()
+        rules = ["local all all trust", "local replication all trust", f"host all {role} 127.0.0.1/32 scram-sha-256"]
+        (self.data / "pg_hba.conf").write_text("\n".join(rules) + "\n")
+        self.start()
 
     def stop(self, mode: str = "fast") -> None:
         self.pg_ctl("stop", "-m", mode)
@@ -126,7 +138,7 @@ class Cluster:
         wait_until(lambda: all(map(has_ended, processes)))
         # A killed postmaster that no one has reaped yet would look alive to the next one.
         (self.data / "postmaster.pid").unlink()
-        (self.socket / ".s.PGSQL.5432.lock").unlink()
+        (self.socket / f".s.PGSQL.{self.port}.lock").unlink()
         self.running = False
 
     def pg_ctl(self, *arguments: str | Path) -> None:
