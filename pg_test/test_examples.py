@@ -62,7 +62,9 @@ def test_the_retail_example_reconciles_with_the_published_figures():
     "text, complaint",
     [
         (HEADER + "1,A,mug,2,01/02/2011 10:00,1.5,7.0,France\n", "01/02/2011"),
-        (HEADER.replace("InvoiceNo,StockCode", "StockCode,InvoiceNo"), "column name mismatch"),
+        (HEADER + "1,A,mug,2,12/1/10 8:26,1.5,7.0,France\n", "12/1/10"),
+        (HEADER + "Total,,,2,,1.5,,\n", "row 2"),
+        (HEADER.replace("StockCode", "Item"), "no column StockCode"),
     ],
 )
 def test_the_retail_example_refuses_a_file_that_it_could_misread(tmp_path, text, complaint):
@@ -70,3 +72,14 @@ def test_the_retail_example_refuses_a_file_that_it_could_misread(tmp_path, text,
     path.write_bytes(gzip.compress(text.encode()))
     done = throwaway(ROOT / "examples/retail/run.sh", path)
     assert done.returncode != 0 and complaint in done.stderr
+
+
+def test_the_retail_example_reads_a_file_as_a_spreadsheet_saves_it(tmp_path):
+    path = tmp_path / "saved.csv"
+    path.write_text(
+        "\ufeffcountry;invoiceno;stockcode;description;quantity;invoicedate;unitprice;customerid\r\n"
+        '"France";"1";"A";"mug; blue";"2";"2011-02-01 10:00";"1.5";""\r\n;;;;;;;\r\n'
+        "France; 1; B; cup; 1; 2011/02/01 10:00; 2; 7.0\r\n\r\n"
+    )
+    rows = printed_rows(throwaway(ROOT / "examples/retail/run.sh", path))
+    assert row_after(rows, "groups", "lines") == ["1", "2", "1", "1", "1", "1"]
