@@ -163,7 +163,7 @@ ENCODINGS = {
     "ARRAY[7, NULL]": ([32, 1], struct.pack("<Bii", 1, 2, 1) + member(1, word(7)) + b"\0"),
     "int4range(7, NULL)": ([33, 1], b"\1" + member(1, word(7)) + b"\0\0"),
     "int4multirange(int4range(7, NULL))": ([34, 1], b"\1" + member(1, word(7)) + b"\0\0"),
-    "(7, ROW('a'))": ([35, 1, 26, 36], member(1, word(7)) + member(35, member(3, b"a"))),
+    "(7, ROW('a'))": ([35, 1, 35, 3, 36, 36], member(1, word(7)) + member(35, member(3, b"a"))),
 }
 
 

@@ -26,6 +26,16 @@ def test_bounds_hold_and_frequent_values_are_listed(db, workers):
         assert len(bounds) == len(exact) and all(lower <= exact[value] <= upper for value, _, lower, upper in bounds)
 
 
+def test_evenly_spread_values_are_still_listed(db):
+    summary = "(SELECT topk_add_agg(g % 1500) FROM generate_series(1, 6000) g)"
+    assert db.row(f"SELECT count(*), min(lower), max(upper) FROM topk_items({summary})") == (1000, 4, 4)
+
+
+def test_a_listed_padded_value_finds_itself(db):
+    query = "SELECT f.* FROM topk_add(NULL, 'ab'::char(5)) t, topk_items(t) i, topk_frequency(t, i.value) f"
+    assert db.row(query) == ("ab", 1, 1, 1)
+
+
 def test_null_and_zero_weights_are_skipped(db):
     rows = "(VALUES ('a', 2), ('a', NULL), ('b', 0), (NULL, 9), ('c', 3)) rows (v, w)"
     assert db.rows(f"SELECT * FROM topk_items((SELECT topk_add_agg(v, 5, w) FROM {rows}))") == [
@@ -56,6 +66,10 @@ def test_overlap(db):
     )
     assert (only_a, only_b, common, jaccard) == pytest.approx((40_000, 30_000, 30_000, 0.3), rel=0.04)
     assert 28_000 < lower <= 30_000 <= upper < 32_000
+    assert db.row(f"SELECT only_a + common, common_upper FROM hll_overlap({between(1, 2048)}, {between(1, 2049)})") == (
+        2048,
+        2048,
+    )
     assert db.row("SELECT * FROM hll_overlap(hll_empty(), hll_empty())") == (0, 0, 0, None, 0, 0)
     assert db.row(f"SELECT only_b > 0, common_upper FROM hll_overlap(hll_empty(), {between(1, 9000)})") == (True, 0)
     db.fails("22000", f"SELECT hll_overlap({between(1, 9)}, {between(1, 9, 11)})", says="hll_fold")

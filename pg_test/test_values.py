@@ -131,6 +131,8 @@ def test_types_of_one_class_mix(db, same):
         ("'a'::citext", "'a'", "text values with a sketch of citext"),
         ("current_date", "now()", "timestamptz values with a sketch of date"),
         ("(1, 'a')", "('a', 1)", "row(text, number) values with a sketch of row(number, text)"),
+        ("((1, 2), 3)", "(('1', 2), 3)", "row(row(text, number), number) values"),
+        ("ARRAY[(1, 2)]", "ARRAY[(1, '2')]", "array of row(number, text) values"),
         ("ARRAY[1]", "ARRAY['a']", "array of text values with a sketch of array of number"),
         ("(1,1,1,1,1,1,1,1,1,1,1)", "(1,1,1,1,1,1,1,1,1,1,'a')", "row of shape"),
         ("1", "sketch_keyed(1, repeat('k', 16))", "with a sketch hashed by xxh3"),
@@ -168,6 +170,9 @@ def test_a_row_type_that_changes_in_a_transaction_is_read_anew(db):
         ("'pg_class'::regclass", "type regclass"),
         ("(1, point(1, 2))", "type point"),
         ("ARRAY['a'::tsvector]", "type tsvector"),
+        ("(1, NULL::record)", "is NULL"),
+        ("ARRAY(SELECT (1, 2) WHERE false)", "empty array"),
+        ("ARRAY[(1, 2), (1, '2')]", "differs from the others"),
         ("hll_empty()", "hll_merge"),
         ("bloom_empty()", "bloom_merge"),
         ("ARRAY[topk_empty()]", "topk_merge"),
@@ -214,6 +219,12 @@ def test_hashes_do_not_depend_on_the_server_encoding_or_on_oids(db, cluster):
     summary = db.value("SELECT topk_add(NULL, 'café')")
     assert latin.value("SELECT topk_add(NULL, 'café')") == summary
     assert latin.value("SELECT value FROM topk_items(%s::topk)", [summary]) == "café"
+
+
+def test_two_codes_for_one_character_count_as_two(cluster):
+    db = cluster.database("TEMPLATE template0 ENCODING 'EUC_JP' LOCALE 'C'")
+    codes = r"SELECT convert_from(code, 'EUC_JP') AS v FROM unnest(ARRAY['\xadf0', '\xa2e2']::bytea[]) code"
+    assert db.row(f"SELECT count(DISTINCT v), approx_count_distinct(v) FROM ({codes}) texts") == (2, 2)
 
 
 def test_a_key_must_be_there_and_long_enough(db):

@@ -99,11 +99,12 @@ DECLARE
     moving text := CASE WHEN (sketch, step) = ('hll', 'merge_step') THEN
         ', MSTYPE = internal, MSFUNC = hll_window_push, MINVFUNC = hll_window_pop, MFINALFUNC = hll_window_' || finish END;
 BEGIN
-    -- SSPACE lies between a small state and a full one. It caps the groups that hash aggregation holds at once.
+    -- SSPACE caps the groups that hash aggregation holds at once. A bloom takes its full size early, so it counts that;
+    -- the others count something between a small state and a full one.
     EXECUTE format($sql$
         CREATE AGGREGATE %1$s (STYPE = internal, SSPACE = %2$s, SFUNC = %3$s_%4$s, FINALFUNC = %3$s_%5$s,
             COMBINEFUNC = %3$s_combine, SERIALFUNC = %3$s_serialize, DESERIALFUNC = %3$s_deserialize, PARALLEL = SAFE %6$s);
         COMMENT ON AGGREGATE %1$s IS %7$L;
-    $sql$, signature, CASE sketch WHEN 'hll' THEN 2048 ELSE 65536 END, sketch, step, finish, moving, description);
+    $sql$, signature, CASE sketch WHEN 'hll' THEN 2048 WHEN 'topk' THEN 65536 ELSE 1300000 END, sketch, step, finish, moving, description);
 END
 $$;

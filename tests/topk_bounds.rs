@@ -37,6 +37,7 @@ fn bounds_hold_for_any_skew_order_weights_and_merge_tree() {
             .for_each(|&(value, weight)| *exact.entry(value).or_default() += weight as u64);
         let (total, is_exact) = (exact.values().sum::<u64>(), exact.len() <= k as usize);
 
+        let distinct = exact.len();
         let bytes = summarise(k, &rows, random.u32(..6), &mut random).bytes();
         Topk::validate(&bytes, Heap).unwrap();
         let (stored, mut previous) = (open(&bytes), u64::MAX);
@@ -48,7 +49,7 @@ fn bounds_hold_for_any_skew_order_weights_and_merge_tree() {
             assert!(!is_exact || item.lower == item.upper);
         })
         .unwrap();
-        assert_eq!(totals.weight, total);
+        assert_eq!((totals.weight, distinct - exact.len()), (total, distinct.min(k as usize)));
         assert!(exact.values().all(|&count| !is_exact && count <= totals.unlisted && count * u64::from(k) <= total));
     }
 }

@@ -3,9 +3,11 @@
 from ..report import Bench
 
 
-def stored_filter(bench: Bench, name: str, capacity: int, keys: int) -> float:
+def stored_filter(bench: Bench, name: str, capacity: int, keys: int, rate: float = 0.01) -> float:
     """Returns its size in bytes."""
-    bench.table(name, f"SELECT bloom_add_agg(g, {capacity}) AS filter FROM (SELECT generate_series(1, {keys}) g) keys")
+    bench.table(
+        name, f"SELECT bloom_add_agg(g, {capacity}, {rate}) AS filter FROM (SELECT generate_series(1, {keys}) g) keys"
+    )
     return float(bench.db.value(f"SELECT octet_length(filter::bytea) FROM {name}"))
 
 
@@ -35,5 +37,11 @@ def run(bench: Bench) -> None:
     bench.within(work, ours, floor, f"the same join with no probe {joined:.0f} ms; a plain scan", 2)
 
     bench.at_most(f"size of a filter of {keys:,} keys at 1%", large * 8 / keys, 10.6, "bits a key")
-    rate = bench.db.value("SELECT avg(bloom_contains(filter, id)::int)::float8 FROM probes, large")
-    bench.at_most("its measured false-positive rate", 100 * rate, 1, "%")
+    bench.db.run("DROP TABLE large")
+    for rate, tries in (0.1, 10**6), (0.01, 10**6), (0.000001, bench.scaled(4 * 10**8)):
+        stored_filter(bench, "large", keys, keys, rate)
+        # In steps, since one long series would be written to disk.
+        absent = f"generate_series(1, {tries // 1000}) high, generate_series(1, 1000) low"
+        wrong = bench.db.value(f"SELECT count(*) FROM large, {absent} WHERE bloom_contains(filter, -1000 * high - low)")
+        bench.at_most(f"false positives at that capacity, for {rate:g}", wrong / tries * 1e6, rate * 1e6, "a million")
+        bench.db.run("DROP TABLE large")

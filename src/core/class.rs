@@ -45,7 +45,6 @@ symbols! {
     Lsn = 23 "pg_lsn",
     Xid8 = 24 "xid8",
     Prehashed = 25 "hll_hashval",
-    Record = 26 "record",
     Array = 32 "array",
     Range = 33 "range",
     Multirange = 34 "multirange",

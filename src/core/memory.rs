@@ -14,7 +14,10 @@ impl Memory for Heap {}
 #[inline]
 pub(crate) fn filled<T: Copy, M: Memory>(value: T, len: usize, memory: M) -> Vec<T, M> {
     let mut items = Vec::with_capacity_in(len, memory);
-    items.resize(len, value);
+    while items.len() < len {
+        M::allow_cancel();
+        items.resize(len.min(items.len() + (1 << 20)), value);
+    }
     items
 }
 

@@ -56,6 +56,9 @@ impl Labeller {
         if matches!(self.type_oid, TEXTOID | VARCHAROID) {
             return work(&|raw, out| value::append_utf8(raw, out));
         }
+        if self.type_oid == pg_sys::BPCHAROID {
+            return work(&|raw, out| value::append_utf8(value::unpadded(raw), out));
+        }
         let (mut output, mut is_varlena, mut function) = (Oid::INVALID, false, pg_sys::FmgrInfo::default());
         // SAFETY: each datum is rebuilt, aligned, from a value of this type. An error's abort restores the settings.
         unsafe {

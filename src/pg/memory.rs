@@ -76,6 +76,12 @@ fn is_over_aligned(layout: Layout) -> bool {
     layout.align() > pg_sys::MAXIMUM_ALIGNOF as usize
 }
 
+/// `work_mem` times `hash_mem_multiplier`, in bytes.
+pub fn hash_memory_limit() -> usize {
+    // SAFETY: it only reads settings.
+    unsafe { pg_sys::get_hash_memory_limit() }
+}
+
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// A large filter is read and written at random, where each small page costs a TLB miss.

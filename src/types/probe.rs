@@ -1,7 +1,7 @@
 //! `bloom_contains`. One probe reads two pages of a filter; a query that keeps probing it loads it once.
 
 use crate::pg::call::Call;
-use crate::pg::memory::Context;
+use crate::pg::memory::{Context, hash_memory_limit};
 use crate::pg::toast::Toasted;
 use pgrx::IntoDatum;
 use pgrx::pg_sys::Datum;
@@ -13,8 +13,6 @@ use std::ops::Range;
 
 /// Fetching one page costs about as much as this many bytes of a whole load.
 const BYTES_FOR_ONE_FETCH: usize = 16 << 10;
-/// What one place in a query keeps loaded, beyond the filter it loaded last.
-const MOST_LOADED_BYTES: usize = 256 << 20;
 const MOST_KNOWN_FILTERS: usize = 4096;
 
 /// Pages that are checked as they are read.
@@ -62,7 +60,7 @@ impl Cache {
             self.last_loaded = Some((toasted.id, *filter, *stored));
             return filter.contains(value, stored);
         }
-        if self.known.len() >= MOST_KNOWN_FILTERS || self.loaded_bytes > MOST_LOADED_BYTES {
+        if self.known.len() >= MOST_KNOWN_FILTERS || self.loaded_bytes > hash_memory_limit() {
             self.known.clear();
             self.last_loaded = None;
             self.loaded_bytes = 0;

@@ -92,8 +92,11 @@ impl Parameters {
     pub fn new(capacity: f64, fp_rate: f64) -> Result<Self> {
         check_fp_rate(fp_rate)?;
         if capacity.is_nan() || capacity < 1.0 {
-            return Err(Error::new(Fault::BadParameter, format!("bloom capacity must be at least 1, not {capacity}"))
-                .hint("Give the number of distinct values that the filter must hold, such as 1e6."));
+            return Err(Error::new(
+                Fault::BadParameter,
+                format!("bloom capacity must be at least 1, not {capacity:?}"),
+            )
+            .hint("Give the number of distinct values that the filter must hold, such as 1e6."));
         }
         if LAST_SIZED.get().were_asked_as(capacity, fp_rate) {
             return Ok(LAST_SIZED.get());
@@ -144,6 +147,6 @@ pub fn check_fp_rate(fp_rate: f64) -> Result<()> {
         return Ok(());
     }
     let (lowest, highest) = FP_RATES.into_inner();
-    Err(Error::new(Fault::BadParameter, format!("fp_rate must be from {lowest:e} to {highest}, not {fp_rate}"))
+    Err(Error::new(Fault::BadParameter, format!("fp_rate must be from {lowest:e} to {highest}, not {fp_rate:?}"))
         .hint("For 1%, write 0.01."))
 }

@@ -131,7 +131,7 @@ fn tau(mut x: f64) -> f64 {
 /// The z within which a standard normal variable falls with probability `confidence`.
 pub(super) fn normal_quantile(confidence: f64) -> Result<f64> {
     if !(confidence > 0.0 && confidence < 1.0) {
-        return Err(Error::new(Fault::BadParameter, format!("confidence must be between 0 and 1, not {confidence}"))
+        return Err(Error::new(Fault::BadParameter, format!("confidence must be between 0 and 1, not {confidence:?}"))
             .hint("For 95%, write 0.95."));
     }
     // Newton's method climbs to the root from below, since erfc is convex here.

@@ -48,9 +48,9 @@ impl Overlap {
 
         // Each sketch knows its own size, a list exactly; the model says how that size is split.
         let scale = [a / (counts[0] + counts[COMMON]), b / (counts[1] + counts[COMMON])];
-        let smaller = usize::from(b < a);
-        let common = counts[COMMON] * scale[smaller];
-        let most = sizes[smaller].bounds(confidence)?.upper;
+        let uppers = [sizes[0].bounds(confidence)?.upper, sizes[1].bounds(confidence)?.upper];
+        let smaller = usize::from(uppers[1] < uppers[0]);
+        let (common, most) = (counts[COMMON] * scale[smaller], uppers[smaller]);
         let bound = |limit: f64| profile.bound(limit / scale[smaller]) * scale[smaller];
         Ok(Self {
             only_first: (counts[0] * scale[0]).round() as i64,

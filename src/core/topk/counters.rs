@@ -1,5 +1,6 @@
 //! The counters of a topk in memory, found by hash, with their labels in one buffer.
 
+use crate::memory::filled;
 use crate::{Append, Memory, Vec};
 use hashbrown::HashTable;
 use std::ops::Range;
@@ -66,26 +67,33 @@ impl<M: Memory> Counters<M> {
         self.index.insert_unique(hash_at(&(place as u32)), place as u32, hash_at);
     }
 
-    /// Lowers every lead by just enough that at most `k` stay above zero, and drops the rest. Returns that amount.
+    pub fn label_bytes(&self) -> usize {
+        self.labels.len()
+    }
+
+    /// Keeps the `k` with the highest leads, and lowers those by the highest that is dropped. Returns that amount.
     #[inline(never)]
     pub fn keep(&mut self, k: usize) -> u64 {
         if self.counters.len() <= k {
             return 0;
         }
-        // Most counters are of values that came once. They are cut in any case, so they need not be ranked.
-        let mut leads = Vec::with_capacity_in(self.counters.len(), self.memory());
-        leads.extend(self.counters.iter().map(|counter| counter.lead).filter(|&lead| lead > 1));
-        let cut = if leads.len() > k { *leads.select_nth_unstable_by(k, |a, b| b.cmp(a)).1 } else { 1 };
+        let mut leads = filled(0, self.counters.len(), self.memory());
+        leads.iter_mut().zip(&self.counters).for_each(|(lead, counter)| *lead = counter.lead);
+        let (kept, &mut cut, _) = leads.select_nth_unstable_by(k, |a, b| b.cmp(a));
+        // Without some of those that tie with the cut, evenly spread values would list nothing.
+        let mut ties = kept.iter().filter(|&&lead| lead == cut).count();
 
-        let mut labels = Vec::with_capacity_in(self.labels.capacity(), self.memory());
+        let mut labels = Vec::with_capacity_in(self.labels.len(), self.memory());
         self.counters.retain_mut(|counter| {
-            counter.lead = counter.lead.saturating_sub(cut);
-            if counter.lead > 0 {
+            let is_kept = counter.lead > cut || (counter.lead == cut && ties > 0);
+            if is_kept {
+                ties -= usize::from(counter.lead == cut);
+                counter.lead -= cut;
                 let start = labels.len();
                 labels.append_slice(&self.labels[counter.label.clone()]);
                 counter.label = start..labels.len();
             }
-            counter.lead > 0
+            is_kept
         });
         self.labels = labels;
         self.index.clear();

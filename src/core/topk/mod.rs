@@ -6,7 +6,7 @@
 mod counters;
 pub mod stored;
 
-use crate::envelope::{Stored, seal};
+use crate::envelope::{MOST_BYTES, Stored, seal};
 use crate::hash::{Hashed, Identity};
 use crate::header::Layout;
 use crate::{Error, Fault, Memory, Result, Sketch, Vec};
@@ -23,6 +23,8 @@ pub const UNSET: u32 = 0;
 pub const LONGEST_VALUE: usize = 1 << 20;
 /// Memory holds this many times `k` counters between cuts.
 const HEADROOM: usize = 4;
+/// Past this, cuts come sooner, so that long values take little more memory than they will stored.
+const MANY_LABEL_BYTES: usize = 16 << 20;
 
 pub fn check_k(k: i32) -> Result<u32> {
     u32::try_from(k).ok().filter(|k| COUNTERS.contains(k)).ok_or_else(|| {
@@ -73,7 +75,7 @@ impl<M: Memory> Topk<M> {
         self.identity.admit(value.identity)?;
         self.add_weight(weight as u64)?;
         self.count(value.hash, weight as u64, weight as u64, raw_label, true);
-        Ok(())
+        self.check_size()
     }
 
     /// Cuts down to `k` counters, and replaces each raw label that is left by the UTF-8 that `write_text` appends.
@@ -96,10 +98,21 @@ impl<M: Memory> Topk<M> {
     fn count(&mut self, hash: u64, seen: u64, lead: u64, label: &[u8], is_raw: bool) {
         if !self.counters.raise(hash, seen, lead) {
             self.counters.insert(hash, seen, lead, label, is_raw);
-            if self.counters.len() >= (HEADROOM * self.totals.k as usize).max(256) {
+            let k = self.totals.k as usize;
+            let room = if self.counters.label_bytes() > MANY_LABEL_BYTES { k + k / 8 } else { (HEADROOM * k).max(256) };
+            if self.counters.len() > room {
                 self.cut();
             }
         }
+    }
+
+    #[inline(always)]
+    fn check_size(&self) -> Result<()> {
+        if self.counters.label_bytes() > MOST_BYTES {
+            return Err(Error::new(Fault::Limit, "the values of a topk are past the limit of 500 MB")
+                .hint("Lower k, or add a prefix or a digest of each value instead."));
+        }
+        Ok(())
     }
 
     fn cut(&mut self) {
@@ -132,7 +145,7 @@ impl<M: Memory> Sketch<M> for Topk<M> {
         if self.admit(other.totals, other.identity)? {
             other.counters.iter().for_each(|(it, label)| self.count(it.hash, it.seen, it.lead, label, it.is_raw));
         }
-        Ok(())
+        self.check_size()
     }
 
     fn merge_stored(&mut self, stored: &Stored) -> Result<()> {
@@ -140,7 +153,8 @@ impl<M: Memory> Sketch<M> for Topk<M> {
         self.admit(totals, stored.head.header.identity)?;
         stored::for_each_item(totals, &stored.payload(self.counters.memory()), |item| {
             self.count(item.hash, item.lower, item.upper - totals.unlisted, item.label, false);
-        })
+        })?;
+        self.check_size()
     }
 
     fn encode(&mut self, out: &mut Vec<u8, M>) -> Result<()> {

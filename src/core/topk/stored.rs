@@ -65,7 +65,8 @@ pub fn for_each_item<'a>(totals: Totals, mut payload: &'a [u8], mut visit: impl 
             break;
         }
         let item = read_item(&mut payload).ok_or_else(damaged)?;
-        let counter = item.upper.checked_sub(totals.unlisted).filter(|counter| (1..=item.lower).contains(counter));
+        let counter =
+            item.upper.checked_sub(totals.unlisted).filter(|&counter| counter <= item.lower && item.lower > 0);
         uncounted = counter.and_then(|counter| uncounted.checked_sub(counter)).ok_or_else(damaged)?;
         unseen = unseen.checked_sub(item.lower).ok_or_else(damaged)?;
         visit(item);

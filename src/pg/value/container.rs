@@ -49,9 +49,17 @@ impl Array {
             from_raw_parts(array.add(1).cast::<i32>(), 2 * dimensions)
                 .iter()
                 .for_each(|n| out.append_slice(&n.to_le_bytes()));
+            if count == 0 && self.element.is_anonymous {
+                return Err(resolve::fields_unknown("is missing from an empty array"));
+            }
+            let mut first_class = None;
             for index in 0..count as usize {
                 Context::allow_cancel();
                 self.element.encode_member((!*nulls.add(index)).then(|| *values.add(index)), out, depth)?;
+                if self.element.is_anonymous && self.element.class() != *first_class.get_or_insert(self.element.class())
+                {
+                    return Err(resolve::fields_unknown("differs from the others in its array"));
+                }
             }
         }
         Ok(())

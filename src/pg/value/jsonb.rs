@@ -1,6 +1,6 @@
 //! The canonical encoding of jsonb: its brackets and scalars, in order.
 
-use super::scalar::{append_utf8, server_text_is_utf8};
+use super::scalar::{append_text, server_text_is_utf8};
 use super::{Buffer, FRAME_BYTES, NULL_MEMBER, deeper, framed, numeric};
 use crate::pg::memory::Context;
 use crate::pg::varlena::bytes;
@@ -78,7 +78,7 @@ unsafe fn scalar(value: &pg_sys::JsonbValue, out: &mut Buffer) -> Result<()> {
         unsafe {
             match symbol {
                 Symbol::Text => {
-                    append_utf8(
+                    append_text(
                         std::slice::from_raw_parts(value.val.string.val.cast(), value.val.string.len as usize),
                         out,
                     );

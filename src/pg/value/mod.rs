@@ -9,7 +9,7 @@ mod resolve;
 mod scalar;
 
 pub use foreign::ForeignHasher;
-pub use scalar::{append_utf8, server_text};
+pub use scalar::{append_utf8, server_text, unpadded};
 
 use super::memory::Context;
 use super::varlena;
@@ -30,6 +30,8 @@ const DEEPEST: usize = 500;
 struct Encoder {
     symbol: Symbol,
     form: Form,
+    /// An anonymous row, or an array of them, shows its class only in its values.
+    is_anonymous: bool,
 }
 
 #[repr(u8)]
@@ -121,10 +123,13 @@ impl ValueHasher {
         self.buffer.clear();
         // SAFETY: as for `hash`.
         unsafe { self.encoder.encode(datum, &mut self.buffer, 0)? };
-        // An anonymous row shows its fields only in its values.
-        if let Form::Row(row) = &mut self.encoder.form
-            && std::mem::take(&mut row.has_changed)
-        {
+        let may_have_changed = match &mut self.encoder.form {
+            Form::Row(row) => {
+                std::mem::take(&mut row.has_changed) || row.fields.iter().flatten().any(|it| it.is_anonymous)
+            }
+            _ => self.encoder.is_anonymous,
+        };
+        if may_have_changed {
             self.class = self.encoder.class();
         }
         Ok(&self.buffer)
@@ -141,7 +146,7 @@ impl Encoder {
         match &self.form {
             Form::Array(array) => symbols.extend(array.element.spelling()),
             Form::Range(range) => symbols.extend(range.bound.spelling()),
-            Form::Row(row) if self.symbol == Symbol::Row => {
+            Form::Row(row) => {
                 symbols.extend(row.fields.iter().flatten().flat_map(Self::spelling).chain([Symbol::End]));
             }
             _ => {}
@@ -171,11 +176,10 @@ impl Encoder {
     unsafe fn encode_member(&mut self, datum: Option<Datum>, out: &mut Buffer, depth: usize) -> Result<()> {
         let Some(datum) = datum else {
             out.push(NULL_MEMBER);
-            return Ok(());
+            return if self.is_anonymous { Err(resolve::fields_unknown("is NULL")) } else { Ok(()) };
         };
-        let symbol = if self.symbol == Symbol::Record { Symbol::Row } else { self.symbol };
         // SAFETY: as for `encode`.
-        framed(symbol, out, |out| unsafe { self.encode(datum, out, depth) })
+        framed(self.symbol, out, |out| unsafe { self.encode(datum, out, depth) })
     }
 }
 

@@ -28,16 +28,14 @@ pub fn encoder(declared: Oid, collation: Oid, memory: Context, depth: usize) -> 
             (if is_multirange { Symbol::Multirange } else { Symbol::Range }, Form::Range(memory.keep(range)))
         }
         _ if kind == pg_sys::TYPTYPE_COMPOSITE || base == pg_sys::RECORDOID => {
-            // A NULL would hide the fields of an anonymous row inside another value, so its class leaves them out.
-            let symbol = if base == pg_sys::RECORDOID && depth > 0 { Symbol::Record } else { Symbol::Row };
-            (symbol, Form::Row(memory.keep(Row::new(base, memory, deeper(depth)?)?)))
+            (Symbol::Row, Form::Row(memory.keep(Row::new(base, memory, deeper(depth)?)?)))
         }
         _ => of_extension(base, depth)?,
     };
     if symbol == Symbol::Text {
         check_collation(collation)?;
     }
-    Ok(Encoder { symbol, form })
+    Ok(Encoder { symbol, form, is_anonymous: [base, element].contains(&pg_sys::RECORDOID) })
 }
 
 fn built_in(base: Oid) -> Option<(Symbol, Form)> {
@@ -114,6 +112,11 @@ pub fn unsupported(type_oid: Oid) -> Error {
         _ => "Cast it to a type whose equality is the one you mean, such as text.",
     };
     Error::new(Fault::Mismatch, format!("cannot hash values of type {}", type_name(type_oid))).hint(hint)
+}
+
+pub fn fields_unknown(problem: &str) -> Error {
+    Error::new(Fault::Mismatch, format!("cannot tell the class of a value in which an anonymous row {problem}"))
+        .hint("Cast the row to a named composite type.")
 }
 
 pub fn already_hashed() -> Error {

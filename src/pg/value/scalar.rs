@@ -38,22 +38,16 @@ impl Scalar {
                 Self::Numeric => numeric::encode(bytes(datum), out),
                 Self::Float4 => float(f32::from_bits(datum.value() as u32).into(), out),
                 Self::Float8 => float(f64::from_bits(datum.value() as u64), out),
-                Self::Text => append_utf8(bytes(datum), out),
-                Self::PaddedText => {
-                    let padded = bytes(datum);
-                    append_utf8(
-                        &padded[..padded.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)],
-                        out,
-                    );
-                }
-                Self::CString => append_utf8(CStr::from_ptr(datum.cast_mut_ptr()).to_bytes(), out),
+                Self::Text => append_text(bytes(datum), out),
+                Self::PaddedText => append_text(unpadded(bytes(datum)), out),
+                Self::CString => append_text(CStr::from_ptr(datum.cast_mut_ptr()).to_bytes(), out),
                 Self::Citext => {
                     // citext's own equality folds case under the default collation, whatever the column's is.
                     let mixed = bytes(datum);
                     let lower = pg_sys::ffi::pg_guard_ffi_boundary(|| {
                         str_tolower(mixed.as_ptr().cast(), mixed.len(), pg_sys::DEFAULT_COLLATION_OID)
                     });
-                    append_utf8(CStr::from_ptr(lower).to_bytes(), out);
+                    append_text(CStr::from_ptr(lower).to_bytes(), out);
                 }
                 Self::Enum => {
                     let label = pgrx::direct_function_call_as_datum(pg_sys::enum_out, &[Some(datum)]);
@@ -110,17 +104,34 @@ pub fn append_utf8(text: &[u8], out: &mut Buffer) {
     out.append_slice(utf8.to_bytes());
 }
 
+/// Appends the canonical encoding of text in the server's encoding.
+pub fn append_text(text: &[u8], out: &mut Buffer) {
+    let start = out.len();
+    append_utf8(text, out);
+    // EUC_JP has two codes for some characters, and `=` tells them apart. No UTF-8 holds the byte 0xFF.
+    if !server_text_is_utf8() && in_server_encoding(&out[start..]) != text {
+        out.push(0xFF);
+        out.append_slice(text);
+    }
+}
+
+pub fn unpadded(text: &[u8]) -> &[u8] {
+    &text[..text.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)]
+}
+
 /// A text datum in the server's encoding.
 pub fn server_text(utf8: &[u8]) -> Datum {
-    let text = if utf8.is_ascii() || server_text_is_utf8() {
-        utf8
-    } else {
-        // SAFETY: the encodings differ and the text is not empty, so the result is a new C string.
-        unsafe {
-            let converted =
-                pg_sys::pg_any_to_server(utf8.as_ptr().cast(), utf8.len() as i32, pg_sys::pg_enc::PG_UTF8 as i32);
-            CStr::from_ptr(converted).to_bytes()
-        }
-    };
-    crate::pg::varlena::copy_of(text).expect("a copy cannot fail")
+    crate::pg::varlena::copy_of(in_server_encoding(utf8)).expect("a copy cannot fail")
+}
+
+fn in_server_encoding(utf8: &[u8]) -> &[u8] {
+    if utf8.is_ascii() || server_text_is_utf8() {
+        return utf8;
+    }
+    // SAFETY: the encodings differ and the text is not empty, so the result is a new C string.
+    unsafe {
+        let converted =
+            pg_sys::pg_any_to_server(utf8.as_ptr().cast(), utf8.len() as i32, pg_sys::pg_enc::PG_UTF8 as i32);
+        CStr::from_ptr(converted).to_bytes()
+    }
 }
