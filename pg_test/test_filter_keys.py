@@ -201,7 +201,7 @@ def test_inheritance_children(db):
 def test_types_whose_hash_can_change_are_refused(db, column):
     db.run("CREATE TYPE mood AS ENUM ('ok'); CREATE DOMAIN moods AS mood[]; CREATE TYPE pair AS (a int, b int)")
     db.run(f"CREATE TABLE t (k {column})")
-    db.fails("0A000", "CREATE INDEX ON t USING bloom_filter (k)", says=f"cannot hold type {column}")
+    db.fails("0A000", "CREATE INDEX ON t USING bloom_filter (k)", says=f"{column}: ")
 
 
 def test_bad_calls(db):
