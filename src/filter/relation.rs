@@ -95,6 +95,24 @@ impl Relation {
         }
     }
 
+    /// Whether Citus keeps this table's rows in shards, which leaves the table itself and its indexes empty.
+    pub fn is_sharded(&self) -> bool {
+        let mut key = pg_sys::ScanKeyData::default();
+        // SAFETY: the first column of Citus's catalog, and of that index, is the table's OID.
+        unsafe {
+            let find = |name: &CStr| pg_sys::get_relname_relid(name.as_ptr(), pg_sys::PG_CATALOG_NAMESPACE.into());
+            let index = find(c"pg_dist_partition_logical_relid_index");
+            let Some(catalog) = Relation::open(find(c"pg_dist_partition")) else { return false };
+            let equal = pg_sys::BTEqualStrategyNumber as u16;
+            pg_sys::ScanKeyInit(&mut key, 1, equal, pg_sys::F_OIDEQ.into(), self.oid().into());
+            let latest = std::ptr::null_mut();
+            let scan = pg_sys::systable_beginscan(catalog.0, index, index != Oid::INVALID, latest, 1, &mut key);
+            let is_listed = !pg_sys::systable_getnext(scan).is_null();
+            pg_sys::systable_endscan(scan);
+            is_listed
+        }
+    }
+
     pub fn pages(&self) -> u32 {
         // SAFETY: the relation is open; callers ask only of those with storage.
         unsafe { pg_sys::RelationGetNumberOfBlocksInFork(self.0, pg_sys::ForkNumber::MAIN_FORKNUM) }

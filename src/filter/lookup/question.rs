@@ -150,7 +150,7 @@ impl Coverage {
 
 /// A valid filter that holds the keys of this one table.
 fn filter_on(table: &Relation, definition: &Definition) -> Option<Oid> {
-    if !table.is_within_reach() || !table.class().relispopulated {
+    if !table.is_within_reach() || !table.class().relispopulated || table.is_sharded() {
         return None;
     }
     // SAFETY: the table is open, and the result is a list of OIDs.
