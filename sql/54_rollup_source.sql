@@ -40,6 +40,14 @@ BEGIN
       DETAIL = 'The rows of a view, or of a foreign, temporary or unlogged table, can change with no trigger fired.',
       HINT = 'Use an ordinary or partitioned table that is logged.';
   END IF;
+  IF to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL THEN
+    SELECT logicalrelid INTO culprit FROM pg_catalog.pg_dist_partition WHERE logicalrelid = ANY (relations);
+    IF FOUND THEN
+      RAISE feature_not_supported USING MESSAGE = format('Citus table %s cannot be the source of a rollup', culprit),
+        DETAIL = 'Its rows are written to shards, where the rollup would not see them.',
+        HINT = 'Fill a distributed table with hll_add_agg, and read it with hll_union_agg.';
+    END IF;
+  END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.require_trackable IS 'refuses relations whose changes triggers cannot see';
 
@@ -85,6 +93,7 @@ DECLARE
   call text := format('EXECUTE FUNCTION sketch_internal.capture(%L, %L, %L, %L)',
       VARIADIC sketch_internal.capture_arguments(r));
   c pg_class;
+  t pg_trigger;
 BEGIN
   FOR c IN SELECT * FROM pg_class WHERE oid = ANY (relations::oid[]) LOOP
     -- A partition gets its row trigger from its parent.
@@ -96,6 +105,10 @@ BEGIN
       EXECUTE format('CREATE OR REPLACE TRIGGER pg_sketch_%s_truncate BEFORE TRUNCATE ON %s %s', r.id, c.oid::regclass,
           call);
     END IF;
+  END LOOP;
+  -- Citus will not move a table with such a trigger into shards, where the rollup would miss its writes.
+  FOR t IN SELECT * FROM sketch_internal.triggers(r, relations) WHERE tgparentid = 0 LOOP
+    EXECUTE format('ALTER TRIGGER %I ON %s DEPENDS ON EXTENSION pg_sketch', t.tgname, t.tgrelid::regclass);
   END LOOP;
   PERFORM sketch_internal.enable_triggers(r, relations);
 END $$;
