@@ -41,7 +41,7 @@ CREATE TABLE sketch_internal.dimension (
 );
 COMMENT ON TABLE sketch_internal.dimension IS 'the dimensions of a rollup; number n is stored as column dn';
 
--- In the templates, %1$s is a column and %2$L the measure's parameter.
+-- In the templates, %1$s is a column, %2$L the measure's parameter and %3$s the extension's schema.
 CREATE TABLE sketch_internal.measure_kind (
   kind          text PRIMARY KEY,
   is_sketch     boolean NOT NULL,
@@ -58,9 +58,8 @@ INSERT INTO sketch_internal.measure_kind VALUES
   ('count', false, 'bigint', 'count(*)', 'sum(%1$s)::bigint', '', 'bigint', '%1$s'),
   -- Exact sums do not depend on the order of the rows.
   ('sum', false, 'numeric', 'sum(%1$s)::numeric', 'sum(%1$s)', '', 'numeric', '%1$s'),
-  ('distinct', true, '@extschema@.hll', '@extschema@.hll_add_agg(%1$s, %2$L::integer)',
-      '@extschema@.hll_merge_agg(%1$s)',
-   'distinct_', 'bigint', '@extschema@.hll_estimate(%1$s)');
+  ('distinct', true, '@extschema@.hll', '%3$s.hll_add_agg(%1$s, %2$L::integer)', '%3$s.hll_merge_agg(%1$s)',
+   'distinct_', 'bigint', '%3$s.hll_estimate(%1$s)');
 
 CREATE TABLE sketch_internal.measure (
   rollup_id  integer,

@@ -32,7 +32,7 @@ CREATE FUNCTION sketch_internal.measures_sql(r sketch_internal.rollup, measures 
 BEGIN
   RETURN (SELECT string_agg(format(', %s AS m%s', format(
             CASE step WHEN 'build' THEN k.build_sql WHEN 'merge' THEN k.merge_sql WHEN 'number' THEN k.number_sql END,
-            'm' || m.number, m.parameter), m.number), '' ORDER BY array_position(measures, m.number))
+            'm' || m.number, m.parameter, '@extschema@'), m.number), '' ORDER BY array_position(measures, m.number))
           FROM sketch_internal.measure m JOIN sketch_internal.measure_kind k USING (kind)
           WHERE m.rollup_id = r.id AND m.number = ANY (measures));
 END $$;

@@ -23,7 +23,7 @@ DECLARE
   measure integer := sketch_internal.measure_number(r, column_name, 'distinct');
 BEGIN
   RETURN coalesce((SELECT estimate FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
-    'SELECT @extschema@.hll_estimate(m%s) FROM (%s) merged', measure,
+    'SELECT %s.hll_estimate(m%s) FROM (%s) merged', '@extschema@', measure,
     sketch_internal.read_sql(r, sketch_internal.asked_range(starts, ends), (NULL, '{}', ARRAY[measure], ARRAY[filter]),
         false)
   )) answer(estimate bigint)), 0);
@@ -140,7 +140,7 @@ BEGIN
       SELECT clock, NULL AS step, m%5$s AS sketch%6$s FROM merged JOIN grid USING (bucket)
       UNION ALL SELECT clock, step, NULL%6$s FROM grid, (SELECT %7$s) groups WHERE step IS NOT NULL),
     windows AS (
-      SELECT step%6$s, @extschema@.hll_estimate_agg(sketch) OVER (%8$s
+      SELECT step%6$s, %11$s.hll_estimate_agg(sketch) OVER (%8$s
           ORDER BY clock RANGE %9$L::interval PRECEDING) AS estimate FROM cells)
     SELECT step, %10$s, estimate FROM windows WHERE step IS NOT NULL ORDER BY step%6$s $sql$,
     sketch_internal.read_sql(r, ranges, (grain, grouped, ARRAY[measure], ARRAY[filter]), false),
@@ -148,7 +148,7 @@ BEGIN
     CASE WHEN grouped <> '{}'
         THEN format('DISTINCT %s FROM merged', substr(sketch_internal.columns_sql(', d%s', grouped), 2)) END,
     'PARTITION BY' || nullif(substr(sketch_internal.columns_sql(', d%s', grouped), 2), ''),
-    coalesce(lookback - interval '1 microsecond', '0'), sketch_internal.dimensions_json_sql(r, grouped)
+    coalesce(lookback - interval '1 microsecond', '0'), sketch_internal.dimensions_json_sql(r, grouped), '@extschema@'
   )) answer(bucket timestamptz, dimensions jsonb, estimate bigint);
 END $$;
 COMMENT ON FUNCTION sketch.series IS
