@@ -1,39 +1,42 @@
 # PG_CONFIG picks the PostgreSQL (15 to 18) to build for, install into and test against.
 PG_CONFIG ?= pg_config
-export PG_CONFIG
+# OLD_PG_CONFIG names an older one, from which the tests run pg_upgrade.
+export PG_CONFIG OLD_PG_CONFIG
 
 # These expand when a recipe runs, which is after setup has installed PostgreSQL.
-PG = pg$(shell $(PG_CONFIG) --version | sed -E 's/[^0-9]*([0-9]+).*/\1/')
+MAJOR = $(shell $(PG_CONFIG) --version | sed -E 's/[^0-9]*([0-9]+).*/\1/')
 CARGO = PGRX_PG_CONFIG_PATH="$$(command -v $(PG_CONFIG))" cargo
-FEATURES = --no-default-features --features pg_sketch/$(PG)
-LIBRARY_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --pkglibdir)
-EXTENSION_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --sharedir)/extension
-BUILT = target/$(PG)
+FEATURES = --no-default-features --features pg_sketch/pg$(MAJOR)
+BUILT = target/pg$(MAJOR)
 
 VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" pg_sketch.control)
 SCRIPT := pg_sketch--$(VERSION).sql
 VENV := target/venv
 PYTHON := PYTHONPATH=pg_test $(VENV)/bin/python
 SCALE ?= 1
+DIST ?= dist
 
-.PHONY: build install uninstall demo psql retail test test-rust test-pg bench lint clean
+.PHONY: build install uninstall package demo psql retail test test-rust test-pg test-clone bench lint clean
 .PHONY: setup-build setup-server setup-test
 
 build: setup-build
 	$(CARGO) build --release --locked -p pg_sketch $(FEATURES)
 	@mkdir -p $(BUILT)
+	@rm -f $(filter-out $(BUILT)/$(SCRIPT),$(wildcard $(BUILT)/*.sql))
+	@echo $(MAJOR) > $(BUILT)/postgresql_major
 	@cp target/release/libpg_sketch.so $(BUILT)/pg_sketch.so
 	@cp pg_sketch.control $(BUILT)/
 	@cat $(sort $(wildcard sql/*.sql)) > $(BUILT)/$(SCRIPT)
 
 # Cargo runs as the caller; only the copy into PostgreSQL's directories may need sudo.
 install: build
-	scripts/privileged.sh "$(LIBRARY_DIR)" install -D -m 755 -t "$(LIBRARY_DIR)" $(BUILT)/pg_sketch.so
-	scripts/privileged.sh "$(EXTENSION_DIR)" install -D -m 644 -t "$(EXTENSION_DIR)" $(BUILT)/pg_sketch.control $(BUILT)/$(SCRIPT)
+	scripts/install.sh install $(BUILT)
 
 uninstall:
-	scripts/privileged.sh "$(LIBRARY_DIR)" rm -f "$(LIBRARY_DIR)/pg_sketch.so"
-	scripts/privileged.sh "$(EXTENSION_DIR)" rm -f "$(EXTENSION_DIR)/pg_sketch.control" "$(EXTENSION_DIR)"/pg_sketch--*.sql
+	scripts/install.sh uninstall
+
+package: build
+	@scripts/package.sh $(BUILT) $(VERSION) "$(DIST)"
 
 DEMO := $(addprefix -f ,$(sort $(wildcard examples/demo/*.sql)))
 
@@ -52,7 +55,12 @@ test-rust: setup-build
 	cargo test --release --locked -p sketch_core
 
 test-pg: build setup-test $(VENV)/ready
+	$(if $(OLD_PG_CONFIG),$(MAKE) --no-print-directory build setup-server PG_CONFIG="$(OLD_PG_CONFIG)")
 	$(PYTHON) -m pytest $(or $(ARGS),-n 2 --dist loadfile)
+
+# Slow, since it builds the last commit from nothing.
+test-clone: $(VENV)/ready
+	$(PYTHON) -m pytest -m clone pg_test/test_install.py
 
 bench: build setup-test $(VENV)/ready
 	$(PYTHON) -m bench --scale $(SCALE) $(ONLY)

@@ -30,16 +30,18 @@ def wait_until(condition: Callable[[], object], seconds: float = 60) -> None:
 
 
 class Installation:
-    """A private copy of PostgreSQL with the built extension, and a home for its clusters."""
+    """A private copy of PostgreSQL with the built extension, unless bare, and a home for its clusters."""
 
-    def __init__(self, pg_config: str | None = None) -> None:
+    # Shared, since pg_upgrade carries databases from one installation to another.
+    numbers = itertools.count()
+
+    def __init__(self, pg_config: str | None = None, bare: bool = False) -> None:
         self.root = Path(tempfile.mkdtemp(prefix="pg_sketch."))
-        self.pg_config = pg_config or os.environ.get("PG_CONFIG", "pg_config")
-        script = ROOT / "scripts/private_postgres.sh"
+        self.pg_config = pg_config or os.environ.get("PG_CONFIG") or "pg_config"
+        command = [str(ROOT / "scripts/private_postgres.sh"), str(self.root), *(["--bare"] if bare else [])]
         environment = {**os.environ, "PG_CONFIG": self.pg_config}
-        self.bin = Path(subprocess.check_output([script, self.root], env=environment, text=True).strip())
+        self.bin = Path(subprocess.check_output(command, env=environment, text=True).strip())
         self.clusters: list[Cluster] = []
-        self.numbers = itertools.count()
         # PostgreSQL refuses to run as root.
         self.owner = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
 
@@ -57,7 +59,9 @@ class Installation:
         if self.owner:
             identity = {"user": self.owner.pw_uid, "group": self.owner.pw_gid, "extra_groups": []}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
-        done = subprocess.run(
+        # With backtraces on, pgrx puts one in place of the DETAIL of each error that it passes along.
+        environment["RUST_BACKTRACE"] = "0"
+        done: subprocess.CompletedProcess[str] = subprocess.run(
             [self.bin / program, *arguments],
             input=stdin,
             capture_output=True,
@@ -69,9 +73,9 @@ class Installation:
         assert done.returncode == 0, f"{program} failed:\n{done.stdout}{done.stderr}"
         return done.stdout
 
-    def initdb(self) -> Cluster:
+    def initdb(self, *options: str) -> Cluster:
         cluster = Cluster(self)
-        self.run("initdb", "-D", cluster.data, "-Upostgres", "-Atrust", "-EUTF8", "--locale=C.UTF-8", "--no-sync")
+        self.run("initdb", "-D", cluster.data, "-Upostgres", "-Atrust", "-EUTF8", "--locale=C.UTF-8", "-N", *options)
         cluster.configure(**DEFAULT_SETTINGS)
         return cluster
 
