@@ -18,7 +18,8 @@ def create_partitioned_events(db):
             PARTITION BY LIST (tenant);
         CREATE TABLE march_1 PARTITION OF march FOR VALUES IN (1);
         CREATE TABLE march_rest PARTITION OF march DEFAULT;
-        CREATE TABLE april (note text, gone int, amount numeric, user_id bigint, region text, tenant int, at timestamptz);
+        CREATE TABLE april (
+            note text, gone int, amount numeric, user_id bigint, region text, tenant int, at timestamptz);
         ALTER TABLE april DROP gone;
         ALTER TABLE events ATTACH PARTITION april FOR VALUES FROM ('2024-04-01 00:00+00') TO ('2024-05-01 00:00+00');
     """)

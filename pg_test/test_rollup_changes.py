@@ -21,7 +21,8 @@ CHANGES = {
     "insert as a replica": """SET session_replication_role = replica;
         INSERT INTO march_1 VALUES ('2024-03-05 10:00+00', 1, 'eu', 5000); RESET session_replication_role""",
     "update": "UPDATE events SET user_id = user_id + 1000, region = 'eu' WHERE user_id < 30",
-    "update across partitions": "UPDATE events SET at = at + '20 days', tenant = 1 WHERE user_id < 30 AND at < '2024-04-01'",
+    "update across partitions": """UPDATE events SET at = at + '20 days', tenant = 1
+        WHERE user_id < 30 AND at < '2024-04-01' """,
     "delete": "DELETE FROM events WHERE user_id < 30 OR at::date = '2024-03-09'",
     "merge": """MERGE INTO events USING (VALUES (7), (7000)) v(id) ON user_id = id WHEN MATCHED THEN DELETE
         WHEN NOT MATCHED THEN INSERT VALUES ('2024-03-02', 1, 'eu', id)""",
@@ -30,7 +31,8 @@ CHANGES = {
     "new partition": f"""CREATE TABLE may PARTITION OF events {MAY};
         INSERT INTO may VALUES ('2024-05-05', 1, 'eu', 5000); CALL sketch.refresh(); TRUNCATE may;
         INSERT INTO may VALUES ('2024-05-06', 1, 'eu', 5001)""",
-    "attach": f"""CREATE TABLE may (LIKE april) PARTITION BY LIST (tenant); CREATE TABLE may_all PARTITION OF may DEFAULT;
+    "attach": f"""CREATE TABLE may (LIKE april) PARTITION BY LIST (tenant);
+        CREATE TABLE may_all PARTITION OF may DEFAULT;
         INSERT INTO may (at, tenant, user_id) VALUES ('2024-05-05', 1, 5000), ('2024-05-20', 2, 5001);
         ALTER TABLE events ATTACH PARTITION may {MAY}""",
     "disabled triggers": "ALTER TABLE march_1 DISABLE TRIGGER ALL; DELETE FROM march_1 WHERE user_id < 99",

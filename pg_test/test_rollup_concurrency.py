@@ -167,7 +167,8 @@ def moment(rng, days=61):
 
 def insert_into_both(db, rng):
     db.run(
-        """WITH new AS (INSERT INTO events SELECT %s + n * interval '1 second', %s, %s, %s + n, n FROM generate_series(0, %s) n
+        """WITH new AS (INSERT INTO events SELECT %s + n * interval '1 second', %s, %s, %s + n, n
+            FROM generate_series(0, %s) n
                         RETURNING *) INSERT INTO history TABLE new""",
         [moment(rng), rng.choice([1, 2, None]), rng.choice([*"abcde", None]), rng.randrange(400), rng.randrange(9)],
     )

@@ -120,8 +120,10 @@ def test_filters_use_the_equality_of_the_dimension(db):
         CREATE SCHEMA other; CREATE EXTENSION citext SCHEMA other;
         CREATE DOMAIN code AS varchar(2) NOT NULL;
         CREATE TYPE plan AS ENUM ('free', 'paid');
-        CREATE TABLE events (at timestamptz, shop other.citext, country code, pad char(4), plan plan, user_id other.citext);
-        INSERT INTO events VALUES ('2024-03-01', 'Acme', 'de', 'x', 'free', 'Ann'), ('2024-03-02', 'ACME', 'fr', 'x', 'paid', 'ANN'),
+        CREATE TABLE events (at timestamptz, shop other.citext, country code, pad char(4),
+            plan plan, user_id other.citext);
+        INSERT INTO events VALUES ('2024-03-01', 'Acme', 'de', 'x', 'free', 'Ann'),
+            ('2024-03-02', 'ACME', 'fr', 'x', 'paid', 'ANN'),
                                   ('2024-03-02', 'acme', 'fr', 'y', 'paid', 'Bob')
     """)
     create_rollup(db, dimensions="{shop,country,pad,plan}", sum_columns="{}")

@@ -32,9 +32,7 @@ LEFTOVERS = """
 @pytest.mark.parametrize("parallel", [False, True])
 def test_a_rollup_survives_dump_and_restore(db, cluster, parallel):
     create_partitioned_events(db)
-    db.run(
-        "ALTER TABLE events DROP note, ADD gone int; ALTER TABLE events DROP gone; ALTER TABLE events ADD UNIQUE (at, tenant, user_id)"
-    )
+    db.run("ALTER TABLE events DROP note, ADD UNIQUE (at, tenant, user_id)")
     db.run("ALTER TABLE events DROP amount; ALTER TABLE events ADD amount numeric")
     fill(db)
     create_rollup(db)

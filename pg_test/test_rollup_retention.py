@@ -63,6 +63,14 @@ def test_a_late_event_is_a_correction_and_raises_the_version(db):
     assert risen == ["1 day", "1 hour", "1 month", "1 week"]
 
 
+def test_a_truncate_corrects_each_final_bucket(db):
+    final = ready(db).value("SELECT count(*) FROM sketch.buckets WHERE level = '1 hour' AND is_final")
+    db.run("TRUNCATE events")
+    assert len(db.rows(CORRECTIONS)) == final > 1000
+    refresh(db)
+    assert db.column("SELECT events_after FROM sketch.corrections") == [0] * final
+
+
 @pytest.mark.parametrize(
     "removal",
     [
@@ -144,7 +152,7 @@ def test_counted_columns_cannot_be_updated_behind_the_horizon(db):
     expire(ready(db, partitioned=True), "2024-03-20")
     db.run("UPDATE events SET note = 'fine'")
     for change in ["amount = amount + 1", "tenant = 2", "at = at + '35 days'"]:
-        db.fails("55000", f"UPDATE events SET {change} WHERE tenant = 1 AND at < '2024-03-02'", says="horizon")
+        db.fails("55000", f"UPDATE events SET {change} WHERE tenant = 1 AND at < '2024-03-02'", says="march_1")
     for table in ["events", "history"]:
         db.run(f"UPDATE {table} SET at = at - interval '30 days' WHERE at::date = '2024-04-05'")
     check_before_and_after_refresh(db, truth="history")

@@ -5,6 +5,7 @@ import random
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from psycopg.sql import quote
 
 from rollup_support import (
     add,
@@ -57,7 +58,8 @@ def test_buckets_tile_time_and_nest(db, zone):
 def test_calendar_buckets_agree_with_date_trunc_over_the_centuries(db):
     assert not db.rows("""
         SELECT at::text, unit FROM generate_series(timestamptz '0200-01-01 BC', '2500-01-01', '97 days 5 hours') at,
-             (VALUES ('week', '1 week'), ('month', '1 month'), ('quarter', '3 months'), ('year', '1 year')) v(unit, width)
+             (VALUES ('week', '1 week'), ('month', '1 month'), ('quarter', '3 months'), ('year', '1 year'))
+                 v(unit, width)
         WHERE sketch.bucket_start(at, width::interval, 'UTC') <> date_trunc(unit, at, 'UTC')
     """)
 
@@ -89,7 +91,8 @@ def test_wall_clock_columns_are_read_in_the_zone_of_the_rollup(db, type, units):
     fill(db)
     db.run(f"""
         ALTER TABLE events ALTER at TYPE {type};
-        CREATE VIEW truth AS SELECT at::timestamp AT TIME ZONE '{zone}' AS at, tenant, region, user_id, amount FROM events
+        CREATE VIEW truth AS SELECT at::timestamp AT TIME ZONE '{zone}' AS at, tenant, region, user_id, amount
+            FROM events
     """)
     create_rollup(db, time_zone=zone, levels="{" + ",".join(f"1 {unit}" for unit in units) + "}")
     refresh(db)
@@ -159,7 +162,8 @@ def test_series_is_exact_at_any_step_and_lookback(db, step, lookback):
     assert_same(
         db,
         f"""SELECT * FROM sketch.series('visits', 'user_id', '{starts}', '{ends}', '{step}',
-                                        {f"'{lookback}'" if lookback else "NULL"}, '{{region}}', '{{"tenant": [1, null]}}')""",
+                                        {quote(lookback)}, '{{region}}',
+                                        '{{"tenant": [1, null]}}')""",
         f"""SELECT bucket, jsonb_build_object('region', r), (
                 SELECT count(DISTINCT user_id) FROM events
                 WHERE at >= {first} AND at < least(bucket + '{step}', '{ends}')

@@ -10,9 +10,11 @@ DECLARE
   has_long_tenants boolean := EXISTS (SELECT FROM pg_attribute
     WHERE attrelid = sketch_internal.level_table(r, level)::regclass AND attname = 'd1' AND attlen < 0);
 BEGIN
-  RETURN format('WITH removed AS (DELETE FROM %1$s WHERE %2$s),
-                 added AS (INSERT INTO %1$s (%3$s, wide) SELECT %3$s, %4$s FROM (%5$s) built RETURNING bucket%6$s, '
-                     'overflow, m0)',
+  -- Rows are stored in order, so that a range lies on few pages. OFFSET keeps the sort above the aggregate.
+  RETURN format($sql$
+    WITH removed AS (DELETE FROM %1$s WHERE %2$s),
+    added AS (INSERT INTO %1$s (%3$s, wide) SELECT %3$s, %4$s FROM (%5$s OFFSET 0) built ORDER BY bucket%6$s
+              RETURNING bucket%6$s, overflow, m0)$sql$,
     sketch_internal.level_table(r, level), condition, listed,
     CASE WHEN has_long_tenants THEN 'octet_length(concat(d1)) > 250' ELSE 'false' END, query,
     sketch_internal.columns_sql(', d%s', dimensions[:1]));

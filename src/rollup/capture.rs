@@ -90,9 +90,10 @@ impl Recorder<'_> {
     fn removed(&mut self, row: Row, is_update: bool) {
         let Some(moment) = self.layout.moment(row) else { return };
         if is_update && moment < self.memory.horizon {
+            let table = Table::open(self.layout.table, pg_sys::NoLock).name();
             raise_with(
                 PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-                "cannot update a counted column of a row behind the horizon of a rollup",
+                format!("cannot update a counted column of \"{table}\" in a row behind the horizon of its rollup"),
                 "Its old values cannot be taken out of the sketches. Deleting the row keeps its counts.",
             );
         }

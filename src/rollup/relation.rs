@@ -3,7 +3,7 @@
 use crate::pg::error::raise_with;
 use crate::pg::varlena;
 use pgrx::pg_sys::{self, Datum, Oid};
-use pgrx::{PgRelation, PgSqlErrorCode, PgTupleDesc};
+use pgrx::{PgSqlErrorCode, PgTupleDesc};
 use std::num::NonZeroUsize;
 
 /// An open relation. Its lock lasts until the transaction ends.
@@ -42,10 +42,13 @@ impl Table {
         self.0
     }
 
+    pub fn name(&self) -> String {
+        // SAFETY: the relation is open, and a name ends in NUL.
+        unsafe { std::ffi::CStr::from_ptr((*(*self.0).rd_rel).relname.data.as_ptr()) }.to_string_lossy().into_owned()
+    }
+
     pub fn refuse(&self, reason: &str) -> ! {
-        // SAFETY: the relation is open.
-        let name = unsafe { PgRelation::from_pg(self.0) }.name().to_owned();
-        let message = format!("a rollup cannot use relation \"{name}\", because {reason}");
+        let message = format!("a rollup cannot use relation \"{}\", because {reason}", self.name());
         raise_with(PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE, message, "Undo the change, or drop the rollup.")
     }
 

@@ -157,8 +157,8 @@ sql_function! {
     }
 
     fn timestamp_instant(call) {
-        let wall_clock = call.required(0).value() as i64;
-        timestamp(if finite(wall_clock).is_some() { zone(call)?.timestamp_instant(wall_clock) } else { Some(wall_clock) })
+        let Some(wall_clock) = finite(call.required(0).value() as i64) else { return Ok(call.datum(0)) };
+        timestamp(zone(call)?.timestamp_instant(wall_clock))
     }
 
     fn date_instant(call) {
