@@ -12,6 +12,7 @@ mod layout;
 mod lookup;
 mod meta;
 mod options;
+mod recent;
 mod relation;
 mod spool;
 mod storage;

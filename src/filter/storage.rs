@@ -9,6 +9,7 @@ use sketch_core::bloom::block::{self, BLOCK_BYTES, Block};
 
 use super::layout::{META_BYTES, PAGE_BYTES, Page, Place, SLOTS, Seal, array};
 use super::meta::{FORMAT_VERSION, Meta, Stage, Unreadable};
+use super::recent;
 use super::relation::Relation;
 use crate::pg::error::raise_with;
 
@@ -66,28 +67,37 @@ impl Storage {
     }
 
     pub fn share(self, seal: Seal) -> Locked {
-        self.lock(seal, seal.block, pg_sys::BUFFER_LOCK_SHARE)
+        self.lock(seal, self.pin(seal.block), pg_sys::BUFFER_LOCK_SHARE)
     }
 
     pub fn exclusive(self, seal: Seal) -> Locked {
-        self.lock(seal, seal.block, pg_sys::BUFFER_LOCK_EXCLUSIVE)
+        self.lock(seal, self.pin(seal.block), pg_sys::BUFFER_LOCK_EXCLUSIVE)
     }
 
-    fn lock(self, seal: Seal, block: u32, mode: u32) -> Locked {
+    fn pin(self, block: u32) -> pg_sys::Buffer {
+        debug_assert_eq!(self.fork, ForkNumber::MAIN_FORKNUM, "the init fork is only written");
+        // SAFETY: the index is open.
+        unsafe { recent::pin(self.index, block, || self.read(block)) }
+    }
+
+    fn read(self, block: u32) -> pg_sys::Buffer {
         let normal = pg_sys::ReadBufferMode::RBM_NORMAL;
         // SAFETY: the index is open; a block past its end is an error.
         let pinned = catch_unwind(AssertUnwindSafe(|| unsafe {
             pg_sys::ReadBufferExtended(self.index, self.fork, block, normal, std::ptr::null_mut())
         }));
         // PostgreSQL finds a bad page header or a short file itself, but gives no hint.
-        let buffer = pinned.unwrap_or_else(|error| match error.downcast_ref() {
+        pinned.unwrap_or_else(|error| match error.downcast_ref() {
             Some(CaughtError::PostgresError(report))
                 if report.sql_error_code() == PgSqlErrorCode::ERRCODE_DATA_CORRUPTED =>
             {
                 self.damaged(report.message().into())
             }
             _ => resume_unwind(error),
-        });
+        })
+    }
+
+    fn lock(self, seal: Seal, buffer: pg_sys::Buffer, mode: u32) -> Locked {
         // SAFETY: the buffer is pinned.
         let page = unsafe {
             pg_sys::LockBuffer(buffer, mode as i32);
@@ -131,7 +141,7 @@ impl Storage {
             self.damaged(format!("it ends at block {length}, short of block {}", seal.block));
         }
         let block = if length == seal.block { pg_sys::InvalidBlockNumber } else { seal.block };
-        let locked = self.lock(seal, block, pg_sys::BUFFER_LOCK_EXCLUSIVE);
+        let locked = self.lock(seal, self.read(block), pg_sys::BUFFER_LOCK_EXCLUSIVE);
         let header = locked.page.cast::<pg_sys::PageHeaderData>();
         // SAFETY: the buffer is locked exclusively, and is logged in the same critical section.
         locked.change(|| unsafe {
