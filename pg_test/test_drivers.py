@@ -170,3 +170,19 @@ def test_jdbc_metadata_carries_the_comments(servers, jdbc):
 def test_psql_shows_the_comments(servers):
     db, clusters = servers
     assert "hold together" in clusters["standby"].psql(db.name, r"\df+ hll_estimate_agg")
+
+
+@pytest.mark.parametrize(
+    ("view", "column", "advice"),
+    [
+        ("visits_1_day", "distinct_user_id", "never add"),
+        ("visits_1_day_sketches", "user_id", "hll_estimate_agg(user_id)"),
+    ],
+)
+def test_each_column_of_a_view_says_how_to_regroup_it(servers, view, column, advice):
+    query = "SELECT attname, col_description(attrelid, attnum) FROM pg_attribute WHERE attrelid = %s::regclass"
+    comments = dict(servers[0].rows(query, [view]))
+    expected = {"bucket": "AT TIME ZONE 'UTC'", "tenant": "dimension", "region": "dimension", column: advice}
+    expected |= {"amount": "sum of amount", "events": "source rows", "is_final": "watermark"}
+    assert comments.keys() == expected.keys()
+    assert [name for name, words in expected.items() if words not in comments[name]] == []

@@ -131,6 +131,23 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.public_name IS 'the qualified name of a new view or function, beside the source';
 
+CREATE FUNCTION sketch_internal.column_comments(r sketch_internal.rollup, wants_sketches boolean) RETURNS text[]
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN format('the start of the bucket; for its date, use bucket AT TIME ZONE %L', r.time_zone)
+    || ARRAY(SELECT 'a dimension, to filter or group by' FROM sketch_internal.dimension WHERE rollup_id = r.id)
+    || ARRAY(SELECT format(CASE
+         WHEN kind = 'count' THEN 'the number of source rows; add it up with sum'
+         WHEN kind = 'sum' THEN 'the exact sum of %s; add it up with sum'
+         WHEN kind = 'distinct' AND wants_sketches THEN 'a sketch of %s; count distinct with hll_estimate_agg(%1$I)'
+         WHEN kind = 'distinct' THEN 'about how many distinct %s this one row has; never add it up'
+         WHEN wants_sketches THEN 'a summary of the most frequent values in %s; merge it with topk_merge_agg'
+         ELSE 'how many values were counted in %s; add it up with sum' END, name)
+       FROM sketch_internal.measure WHERE rollup_id = r.id ORDER BY number = 0, number)
+    || text 'whether the bucket is behind the watermark, so that a change to it is listed in sketch.corrections';
+END $$;
+COMMENT ON FUNCTION sketch_internal.column_comments IS 'what a BI tool shows beside each column of a view, in order';
+
 CREATE FUNCTION sketch_internal.create_level_view(
   r sketch_internal.rollup, l sketch_internal.level, wants_sketches boolean
 ) RETURNS void LANGUAGE plpgsql AS $$
@@ -166,6 +183,9 @@ BEGIN
   EXECUTE format('COMMENT ON VIEW %s IS %L', view_name, format(
     CASE WHEN wants_sketches THEN 'rollup %s by %s, as sketches to merge'
          ELSE 'rollup %s by %s, as numbers; distinct counts do not add up across rows' END, r.name, l.name));
+  EXECUTE (SELECT string_agg(format('COMMENT ON COLUMN %s.%I IS %L', view_name, attname, comments[attnum]), '; ')
+           FROM pg_attribute, sketch_internal.column_comments(r, wants_sketches) comments
+           WHERE attrelid = view_name::regclass);
   -- The view asks on each read whether its reader may see the source.
   PERFORM sketch_internal.revoke_all(view_name::regclass);
   EXECUTE format('GRANT SELECT ON %s TO PUBLIC', view_name);
