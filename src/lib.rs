@@ -4,6 +4,7 @@
 mod pg;
 mod filter;
 mod rollup;
+mod scrub;
 mod types;
 
 pgrx::pg_module_magic!();

@@ -74,7 +74,7 @@ impl Header {
 
     /// The header at the start of `bytes`, and its length.
     #[inline(always)]
-    pub(crate) fn read(bytes: &[u8]) -> Result<(Self, usize)> {
+    pub fn read(bytes: &[u8]) -> Result<(Self, usize)> {
         match bincode::serde::decode_from_slice::<Self, _>(bytes, CONFIGURATION) {
             Ok((header, len)) if header.identity.is_valid() => Ok((header, len)),
             _ => Err(Error::malformed("the header does not decode")),

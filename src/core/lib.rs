@@ -14,6 +14,7 @@ mod memory;
 mod set;
 mod sketch;
 pub mod topk;
+pub mod verify;
 pub mod window;
 
 pub use error::{Error, Fault, Result};

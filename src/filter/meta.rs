@@ -184,7 +184,9 @@ impl Meta {
         }
         for at in (STAGES_AT..).step_by(STAGE_BYTES).take(stage_count) {
             let probes = u8::try_from(u32_at(at + 8)).ok().filter(|&probes| probes > 0);
-            let stage = probes.and_then(|probes| meta.stage_of(u32_at(at), u32_at(at + 4), probes));
+            // No page holds more keys than it has bits.
+            let page_limit = Some(u32_at(at + 4)).filter(|&limit| limit as usize <= SLOTS * block::BLOCK_BITS);
+            let stage = page_limit.zip(probes).and_then(|(limit, probes)| meta.stage_of(u32_at(at), limit, probes));
             meta.push(stage.ok_or(Unreadable::Nonsense)?);
         }
         Ok(meta)

@@ -2,6 +2,7 @@
 
 #[macro_use]
 pub mod call;
+pub mod attempt;
 pub mod error;
 pub mod label;
 pub mod memory;

@@ -164,7 +164,7 @@ impl<'a> Dense<'a> {
 
     /// The escaped ranks, in order.
     #[inline(always)]
-    fn escaped_ranks<M: Memory>(&self, memory: M) -> Result<Vec<u8, M>> {
+    pub fn escaped_ranks<M: Memory>(&self, memory: M) -> Result<Vec<u8, M>> {
         let lowest = self.base.wrapping_sub(RANKS_BELOW);
         let rank_of = |nibble: u8| lowest.wrapping_add(if nibble < RANKS_BELOW { nibble } else { nibble + ESCAPE });
         let mut ranks = filled(0, self.nibbles.len() * 2, memory);

@@ -1,7 +1,8 @@
 //! A stored hll, checked but not decoded.
 
 use super::dense::Dense;
-use super::{PRECISIONS, Summary, UNSET, max_rank, most_tokens};
+use super::{PRECISIONS, Summary, UNSET, list, max_rank, most_tokens};
+use crate::cpu::vectorized;
 use crate::envelope::Stored;
 use crate::hash::Identity;
 use crate::header::{Header, Layout};
@@ -32,6 +33,20 @@ pub fn precision(header: &Header) -> Result<u8> {
         }
         other => Err(other.is_not("hll")),
     }
+}
+
+/// Fails if the payload does not decode.
+#[inline]
+pub fn check<M: Memory>(stored: &Stored, memory: M) -> Result<()> {
+    let (precision, payload) = (precision(&stored.head.header)?, stored.payload(memory));
+    vectorized(
+        #[inline(always)]
+        || match stored.head.header.layout {
+            Layout::HllDense { base, .. } => Dense::open(&payload, precision, base)?.escaped_ranks(memory).map(drop),
+            Layout::HllList { tokens, .. } => list::decode(&payload, tokens as usize, |_| {}),
+            other => Err(other.is_not("hll")),
+        },
+    )
 }
 
 impl Summary {

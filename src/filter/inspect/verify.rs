@@ -1,14 +1,12 @@
 //! `bloom_filter_verify`: a row for each damaged place, going on past every one.
 
-use std::panic::AssertUnwindSafe;
-
-use pgrx::pg_sys::panic::CaughtError;
-use pgrx::{IntoDatum, PgSqlErrorCode, PgTryBuilder, pg_sys};
+use pgrx::{IntoDatum, pg_sys};
 
 use super::{Filter, each_filter};
 use crate::filter::layout::{Mismatch, PAGE_BYTES, Page, Place, SLOTS, Seal, stored_crc};
 use crate::filter::meta::{FORMAT_VERSION, Meta, Unreadable};
 use crate::filter::storage::Storage;
+use crate::pg::attempt::attempt;
 use crate::pg::memory::Context;
 use crate::pg::rows::Rows;
 
@@ -129,30 +127,6 @@ fn infer_salt(page: &Page, block: u32) -> Option<u32> {
     salts.iter().copied().find(|salt| salts.iter().filter(|&other| other == salt).count() > SLOTS / 2)
 }
 
-/// Copies a page in a subtransaction, so as to outlive PostgreSQL's refusal to read it.
 fn fetch(storage: Storage, block: u32) -> Result<Box<Page>, Damage> {
-    let storage = AssertUnwindSafe(storage);
-    // SAFETY: the subtransaction ends on either path, and the caller's state is put back.
-    unsafe {
-        let (memory, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
-        pg_sys::BeginInternalSubTransaction(std::ptr::null());
-        let copy = PgTryBuilder::new(|| Ok(Box::new(*(*storage).share(Seal { block, salt: 0 }).unchecked())))
-            .catch_others(|error| Err(Box::new(error)))
-            .execute();
-        match copy {
-            Ok(_) => pg_sys::ReleaseCurrentSubTransaction(),
-            Err(_) => pg_sys::RollbackAndReleaseCurrentSubTransaction(),
-        }
-        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (memory, owner);
-        copy.map_err(|error| match &*error {
-            CaughtError::PostgresError(report) | CaughtError::ErrorReport(report)
-                if UNREADABLE.contains(&report.sql_error_code()) =>
-            {
-                Damage::decode(report.message())
-            }
-            _ => (*error).rethrow(),
-        })
-    }
+    attempt(|| Box::new(*storage.share(Seal { block, salt: 0 }).unchecked())).map_err(Damage::decode)
 }
-
-const UNREADABLE: [PgSqlErrorCode; 2] = [PgSqlErrorCode::ERRCODE_DATA_CORRUPTED, PgSqlErrorCode::ERRCODE_IO_ERROR];

@@ -1,0 +1,38 @@
+//! To an older snapshot, a table that was truncated and filled again looks empty, unless its rows are frozen.
+//! This does what REFRESH MATERIALIZED VIEW does about that.
+
+use super::heap::Heap;
+use pgrx::pg_sys::{self, Oid};
+
+sql_function! {
+    fn freeze_refilled(call) {
+        let heap = Heap::open(Oid::from(call.required(0).value() as u32));
+        #[cfg(feature = "pg15")]
+        let truncated_in = heap.table.rd_newRelfilenodeSubid;
+        #[cfg(not(feature = "pg15"))]
+        let truncated_in = heap.table.rd_newRelfilelocatorSubid;
+        // Only then does a rollback take the frozen rows away.
+        // SAFETY: it reads the backend's state.
+        assert!(truncated_in == unsafe { pg_sys::GetCurrentSubTransactionId() }, "the table was not just truncated");
+
+        let mut items = Vec::new();
+        for block in 0..heap.blocks() {
+            pgrx::check_for_interrupts!();
+            heap.with_page(block, |page| page.locked(pg_sys::BUFFER_LOCK_EXCLUSIVE, || {
+                page.list(&mut items);
+                items.retain(|item| page.may_be_visible(item));
+                // SAFETY: the page is locked for writing, and its copy has the same rows in the same places.
+                unsafe {
+                    let record = pg_sys::GenericXLogStart(heap.table.as_ptr());
+                    let copy = pg_sys::GenericXLogRegisterBuffer(record, page.buffer, 0);
+                    for bytes in items.iter().filter_map(|item| item.bytes.as_ref()) {
+                        let row = copy.add(bytes.start).cast::<pg_sys::HeapTupleHeaderData>();
+                        (*row).t_infomask |= pg_sys::HEAP_XMIN_FROZEN as u16;
+                    }
+                    pg_sys::GenericXLogFinish(record);
+                }
+            }));
+        }
+        Ok(None)
+    }
+}
