@@ -14,9 +14,10 @@ SCRIPT := pg_sketch--$(VERSION).sql
 VENV := target/venv
 PYTHON := PYTHONPATH=pg_test $(VENV)/bin/python
 SCALE ?= 1
+FUZZ_SECONDS ?= 600
 DIST ?= dist
 
-.PHONY: build install uninstall package demo psql retail test test-rust test-pg test-clone bench lint clean
+.PHONY: build install uninstall package demo psql retail test test-rust test-pg test-clone bench fuzz lint clean
 .PHONY: setup-build setup-server setup-test
 
 build: setup-build
@@ -65,10 +66,14 @@ test-clone: $(VENV)/ready
 bench: build setup-test $(VENV)/ready
 	$(PYTHON) -m bench --scale $(SCALE) $(ONLY)
 
+fuzz: setup-build
+	fuzz/run.sh $(FUZZ_SECONDS) $(ONLY)
+
 lint: setup-test $(VENV)/ready
 	cargo fmt --all --check
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	$(CARGO) clippy --release --locked --workspace --all-targets $(FEATURES) -- -D warnings
-	shellcheck -x .ci/run $$(find scripts examples -name '*.sh')
+	shellcheck -x .ci/run $$(find scripts examples fuzz/run.sh -name '*.sh')
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy

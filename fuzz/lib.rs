@@ -5,7 +5,7 @@
 pub mod support;
 
 use sketch_core::envelope::{Head, Stored, seal};
-use sketch_core::verify::{self, Kind, Likeness};
+use sketch_core::verify::{self, Likeness};
 use sketch_core::{Heap, Vec};
 use support::{Subject, reseal};
 
@@ -23,15 +23,15 @@ pub fn samples<S: Subject>() -> impl Iterator<Item = std::vec::Vec<u8>> {
 
 /// Reads the input as it is, with its CRCs made valid, and with its length made valid too.
 /// `read` takes each value whose envelope holds, and whether scrub would pass it.
-pub fn try_each_form<S: Subject>(input: &[u8], kind: Kind, read: fn(&Stored, bool)) {
+pub fn try_each_form<S: Subject>(input: &[u8], read: fn(&Stored, bool)) {
     let mut resealed = input.to_vec();
     reseal(&mut resealed);
-    try_form::<S>(input, kind, read);
+    try_form::<S>(input, read);
     if resealed != input {
-        try_form::<S>(&resealed, kind, read);
+        try_form::<S>(&resealed, read);
     }
     if Head::read(&resealed, resealed.len()).is_err() {
-        with_own_length(input).inspect(|bytes| try_form::<S>(bytes, kind, read));
+        with_own_length(input).inspect(|bytes| try_form::<S>(bytes, read));
     }
     verify::likeness(input, &resealed);
 }
@@ -44,8 +44,8 @@ fn with_own_length(input: &[u8]) -> Option<Vec<u8>> {
     Some(sealed)
 }
 
-fn try_form<S: Subject>(bytes: &[u8], kind: Kind, read: fn(&Stored, bool)) {
-    let is_readable = verify::readable(bytes, kind, Heap).is_ok();
+fn try_form<S: Subject>(bytes: &[u8], read: fn(&Stored, bool)) {
+    let is_readable = verify::readable(bytes, S::KIND, Heap).is_ok();
     let is_valid = S::validate(bytes, Heap).is_ok();
     assert_eq!(is_valid, verify::acceptable(bytes, Heap).is_ok() && is_readable);
     let _ = S::decode_partial(bytes, Heap);

@@ -3,6 +3,7 @@
 use crate::support::{Bloom, Hll, Subject, Topk, for_types, reseal};
 use fastrand::Rng;
 use sketch_core::envelope::{MAGIC, Paging, VERSION};
+use sketch_core::verify::{self, Kind, Likeness};
 use sketch_core::{Fault, Heap, Sketch};
 
 fn samples<S: Subject>() -> impl Iterator<Item = Vec<u8>> {
@@ -46,7 +47,11 @@ fn a_forgery_is_refused_or_is_a_canonical_sketch<S: Subject>() {
                 bytes[place] = [0, 255, random.u8(..), bytes[place] ^ 1 << random.u8(..8)][random.usize(..4)];
             }
             reseal(&mut bytes);
+            if verify::readable(&bytes, S::KIND, Heap).is_ok() {
+                assert!(S::decode(&bytes, Heap).is_ok(), "scrub would pass what a query refuses");
+            }
             if let Ok(mut sketch) = S::validate(&bytes, Heap) {
+                assert!(verify::acceptable(&bytes, Heap).is_ok());
                 assert_eq!(sketch.bytes(), bytes);
             }
         }
@@ -61,7 +66,21 @@ fn a_newer_version_is_told_from_damage<S: Subject>() {
     assert_eq!(fault::<S>(&bytes), Fault::NewerVersion);
 }
 
+fn only_the_same_version_passes_for_a_copy<S: Subject>() {
+    for (case, size) in S::each_size().filter(|&(_, size)| size <= 5000) {
+        let [mut bytes, older] = [size, size.saturating_sub(1)].map(|size| S::of(case, 0..size).bytes());
+        let whole = bytes.clone();
+        for place in (0..bytes.len()).step_by(1 + bytes.len() / 300) {
+            bytes[place] ^= 0x41;
+            assert_eq!(verify::likeness(&bytes, &whole), Likeness::Same);
+            assert!(older == whole || verify::likeness(&bytes, &older) != Likeness::Same);
+            bytes[place] ^= 0x41;
+        }
+    }
+}
+
 for_types!([
+    only_the_same_version_passes_for_a_copy,
     every_flipped_bit_is_refused,
     every_truncation_is_refused_as_cut_short,
     a_forgery_is_refused_or_is_a_canonical_sketch,
@@ -85,4 +104,26 @@ fn one_type_does_not_pass_for_another() {
 #[test]
 fn one_flipped_bit_cannot_make_a_value_look_like_postgresql_hlls() {
     assert!((0x10..=0x14u8).all(|first| (first ^ MAGIC).count_ones() >= 2));
+}
+
+#[test]
+fn damage_that_undoes_an_addition_does_not_let_the_older_filter_pass() {
+    let [older, newer] = [20_000, 20_001].map(|size| Bloom::of(30_000, 0..size).bytes());
+    let paging = Paging::of(&newer, newer.len()).unwrap();
+    let mut damaged = older.clone();
+    for end in (0..paging.pages()).map(|page| paging.range(page).end) {
+        damaged[end - 4..end].copy_from_slice(&newer[end - 4..end]);
+    }
+    assert_eq!([&older, &newer].map(|copy| verify::likeness(&damaged, copy)), [Likeness::Unknown, Likeness::Same]);
+}
+
+#[test]
+fn a_list_that_a_probe_would_misread_is_not_readable() {
+    for first_hash in [0, u64::MAX] {
+        let mut bytes = Bloom::of(300, 0..3).bytes();
+        let start = bytes.len() - 4 - 3 * 8;
+        bytes[start..start + 8].copy_from_slice(&first_hash.to_le_bytes());
+        reseal(&mut bytes);
+        assert_eq!(verify::readable(&bytes, Kind::Bloom, Heap).unwrap_err().fault, Fault::Malformed);
+    }
 }

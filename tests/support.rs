@@ -4,6 +4,7 @@ use sketch_core::bloom::{self, Parameters};
 use sketch_core::class::{Class, Symbol};
 use sketch_core::envelope::{Paging, Stored, page_crc};
 use sketch_core::hash::{Hashed, Identity, xxh3};
+use sketch_core::verify::Kind;
 use sketch_core::{Append, Heap, Sketch, hll, topk};
 
 pub type Hll = hll::Hll<Heap>;
@@ -17,6 +18,7 @@ pub fn number(value: u64) -> Hashed {
 }
 
 pub trait Subject: Sketch<Heap> {
+    const KIND: Kind;
     /// Each is a set of parameters, with sizes on both sides of every change in its representation.
     const CASES: &[(u32, &[u64])];
 
@@ -44,6 +46,7 @@ pub trait Subject: Sketch<Heap> {
 }
 
 impl Subject for Hll {
+    const KIND: Kind = Kind::Hll;
     const CASES: &[(u32, &[u64])] = &[
         (4, &[0, 1, 2, 3, 100, 100_000]),
         (7, &[16, 17, 5000]),
@@ -62,6 +65,7 @@ impl Subject for Hll {
 }
 
 impl Subject for Bloom {
+    const KIND: Kind = Kind::Bloom;
     const CASES: &[(u32, &[u64])] = &[(1, &[0, 1]), (300, &[3, 64, 100, 300]), (30_000, &[200, 4096, 4097, 30_000])];
 
     fn empty(capacity: u32) -> Self {
@@ -75,6 +79,7 @@ impl Subject for Bloom {
 
 /// Up to `k` values, where a topk is exact and so has the laws of the others but for idempotence.
 impl Subject for Topk {
+    const KIND: Kind = Kind::Topk;
     const CASES: &[(u32, &[u64])] = &[(1, &[0, 1]), (10, &[3, 10]), (1000, &[1000])];
 
     fn empty(k: u32) -> Self {

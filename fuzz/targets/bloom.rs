@@ -3,7 +3,6 @@
 use sketch_core::bloom::{Fill, Filter};
 use sketch_core::envelope::Stored;
 use sketch_core::hash::{Hashed, Identity};
-use sketch_core::verify::Kind;
 use sketch_core::{Heap, Sketch};
 use sketch_fuzz::support::{Bloom, number};
 use sketch_fuzz::{samples, seed, try_each_form};
@@ -12,7 +11,7 @@ use sketch_fuzz::{samples, seed, try_each_form};
 const MOST_BLOCKS: u64 = 1000;
 
 libfuzzer_sys::fuzz_target!(init: seed(samples::<Bloom>()), |input: &[u8]| {
-    try_each_form::<Bloom>(input, Kind::Bloom, read)
+    try_each_form::<Bloom>(input, read)
 });
 
 fn read(value: &Stored, is_readable: bool) {

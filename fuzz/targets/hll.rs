@@ -3,12 +3,11 @@
 use sketch_core::envelope::Stored;
 use sketch_core::hash::Hashed;
 use sketch_core::hll::{Overlap, PRECISIONS, Summary, stored};
-use sketch_core::verify::Kind;
 use sketch_core::{Heap, Sketch, Vec, cpu};
 use sketch_fuzz::support::{Hll, Subject, number};
 use sketch_fuzz::{samples, seed, try_each_form};
 
-libfuzzer_sys::fuzz_target!(init: seed(samples::<Hll>()), |input: &[u8]| try_each_form::<Hll>(input, Kind::Hll, read));
+libfuzzer_sys::fuzz_target!(init: seed(samples::<Hll>()), |input: &[u8]| try_each_form::<Hll>(input, read));
 
 fn read(value: &Stored, is_readable: bool) {
     match Summary::of(value, Heap) {

@@ -3,14 +3,13 @@
 use sketch_core::envelope::Stored;
 use sketch_core::hash::{Hashed, Identity};
 use sketch_core::topk::stored::{for_each_item, totals};
-use sketch_core::verify::Kind;
 use sketch_core::{Heap, Sketch};
 use sketch_fuzz::support::{Subject, Topk, number};
 use sketch_fuzz::{samples, seed, try_each_form};
 
 libfuzzer_sys::fuzz_target!(
     init: seed(samples::<Topk>().chain([Topk::of(5, (0..2000).map(|value: u64| value.isqrt() % (value % 9 + 1))).bytes()])),
-    |input: &[u8]| try_each_form::<Topk>(input, Kind::Topk, read)
+    |input: &[u8]| try_each_form::<Topk>(input, read)
 );
 
 fn read(value: &Stored, is_readable: bool) {

@@ -24,10 +24,7 @@ impl Columns {
     /// `None` if no column can hold a sketch.
     pub fn of(shape: &PgTupleDesc) -> Option<Self> {
         let widths = shape.iter().map(|column| Width::new(column.attlen, column.attalign)).collect();
-        let holder = |column: &pg_sys::FormData_pg_attribute| {
-            (column.attlen == -1 && !column.attisdropped).then(|| Holder::of(column.atttypid)).flatten()
-        };
-        let holders: Vec<_> = shape.iter().map(holder).collect();
+        let holders: Vec<_> = shape.iter().map(|column| Holder::of(column.atttypid)).collect();
         holders.iter().any(Option::is_some).then_some(Self { widths, holders })
     }
 }
@@ -35,6 +32,10 @@ impl Columns {
 impl Holder {
     /// `None` if the type can hold no sketch.
     pub fn of(type_oid: Oid) -> Option<Self> {
+        // That of a dropped column.
+        if type_oid == Oid::INVALID {
+            return None;
+        }
         // SAFETY: catalog look-ups by value, which raise an error if the type is gone. A name is a C string.
         unsafe {
             pg_sys::check_stack_depth();

@@ -30,7 +30,9 @@ impl<'a> Varlena<'a> {
     #[inline(always)]
     fn starting(bytes: &'a [u8]) -> Option<Self> {
         let len = match *bytes {
-            [1, tag, ..] => (u32::from(tag) == pg_sys::vartag_external::VARTAG_ONDISK).then_some(TOAST_POINTER_BYTES)?,
+            [1, tag, ..] => {
+                (u32::from(tag) == pg_sys::vartag_external::VARTAG_ONDISK).then_some(TOAST_POINTER_BYTES)?
+            }
             [first, ..] if first & 1 == 1 => Some(usize::from(first >> 1)).filter(|&len| len > 0)?,
             [first, ..] => Some(word(bytes, 0)? >> 2).filter(|&len| len >= HEADER_BYTES << (first >> 1 & 1))?,
             [] => return None,
@@ -112,7 +114,8 @@ pub fn for_each_field<'a>(
         if width.len > 0 {
             offset += width.len as usize;
         } else {
-            let value = data.get(offset..).and_then(Varlena::starting).ok_or(Derailed { column: last, stored_columns })?;
+            let value =
+                data.get(offset..).and_then(Varlena::starting).ok_or(Derailed { column: last, stored_columns })?;
             offset += value.0.len();
             visit(column, value);
         }
@@ -130,8 +133,9 @@ pub fn for_each_element<'a>(
     let dimensions = word(array, 0).filter(|&dimensions| dimensions <= pg_sys::MAXDIM as usize)?;
     let has_nulls = word(array, 4)? != 0;
     word(array, 8).filter(|&named| named == element_type.to_u32() as usize)?;
-    let count = (0..dimensions)
-        .try_fold(usize::from(dimensions > 0), |count, dimension| count.checked_mul(word(array, 12 + 4 * dimension)?))?;
+    let count = (0..dimensions).try_fold(usize::from(dimensions > 0), |count, dimension| {
+        count.checked_mul(word(array, 12 + 4 * dimension)?)
+    })?;
     let bitmap_start = 12 + 8 * dimensions;
     let bitmap = array.get(bitmap_start..)?.get(..if has_nulls { count.div_ceil(8) } else { 0 })?;
     let start = align(HEADER_BYTES + bitmap_start + bitmap.len(), pg_sys::MAXIMUM_ALIGNOF as usize);

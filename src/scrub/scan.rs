@@ -25,7 +25,7 @@ struct Finding {
     bytes: Option<Datum>,
     /// PostgreSQL itself refuses to read it.
     is_unreadable: bool,
-    /// If other columns are in doubt, how many of the first are not.
+    /// If the row is unsafe to change, how many of its first columns can be read.
     sound_columns: Option<usize>,
 }
 
@@ -39,7 +39,19 @@ impl Finding {
         let column = self.column.map(|place| place as i32 + 1).into_datum();
         let (row_id, xmin) = (Some(Datum::from(&raw mut row_id)), xmin.map(Datum::from));
         let (is_unreadable, sound) = (Some(self.is_unreadable.into()), self.sound_columns.map(Datum::from));
-        rows.push([row_id, xmin, column, failure, page, stored_crc, computed_crc, detail, self.bytes, is_unreadable, sound]);
+        rows.push([
+            row_id,
+            xmin,
+            column,
+            failure,
+            page,
+            stored_crc,
+            computed_crc,
+            detail,
+            self.bytes,
+            is_unreadable,
+            sound,
+        ]);
     }
 }
 
@@ -58,6 +70,11 @@ impl Scan {
                 items.retain(|item| page.may_be_visible(item));
             }
         });
+        // Touching every row first lets their cache misses overlap.
+        let rows = items.iter().filter_map(|item| page.row(item));
+        std::hint::black_box(
+            rows.fold(0, |any, (_, row)| row.iter().step_by(64).take(8).fold(any, |any, it| any | it)),
+        );
         let (mut values, mut is_whole) = (0, true);
         for item in items {
             layout::for_each_field(page.row(item)?.1, &self.columns.widths, |column, value| {
@@ -81,7 +98,8 @@ impl Scan {
             let (mut items, mut values) = (Vec::new(), 0);
             let sees_all = page.locked(SHARE, || page.list(&mut items));
             for item in items.iter().filter(|item| only.is_none_or(|only| only == item.number)) {
-                let is_visible = if sees_all { Ok(true) } else { attempt(|| page.locked(SHARE, || page.may_be_visible(item))) };
+                let is_visible =
+                    if sees_all { Ok(true) } else { attempt(|| page.locked(SHARE, || page.may_be_visible(item))) };
                 let row = page.row(item);
                 let findings = match (is_visible, row) {
                     (Ok(false), _) => continue,
@@ -109,19 +127,30 @@ impl Scan {
         let first = findings.into_iter().next().unwrap_or_else(|| Finding {
             column: column.filter(|&column| self.columns.holders[column].is_some()),
             bytes: varlena::copy_of(row).ok(),
+            sound_columns: None,
             ..Finding::lost("the lengths in the row do not add up")
         });
         let is_last = first.column.is_some_and(|column| column + 1 == stored_columns);
-        vec![Finding { sound_columns: (!is_last).then_some(first.column.unwrap_or(0)), ..first }]
+        vec![Finding { sound_columns: if is_last { first.sound_columns } else { first.column.or(Some(0)) }, ..first }]
     }
 
     fn examine_value(&self, holder: &Holder, value: Varlena) -> Option<Finding> {
-        let finding = |error, bytes: &[u8], is_unreadable| {
-            Finding { error, column: None, bytes: varlena::copy_of(bytes).ok(), is_unreadable, sound_columns: None }
+        let finding = |error, bytes: &[u8], is_unreadable| Finding {
+            error,
+            column: None,
+            bytes: varlena::copy_of(bytes).ok(),
+            is_unreadable,
+            sound_columns: None,
         };
         let check = |content: &[u8]| holder.check(content).err().map(|error| finding(error, content, false));
-        let checked = attempt(|| expand(value, self.toast_table, check)).map_err(broken).flatten();
-        checked.unwrap_or_else(|error| Some(finding(error, value.stored(), true)))
+        match attempt(|| expand(value, self.toast_table, check)) {
+            Ok(Ok(found)) => found,
+            // To change this row, PostgreSQL would delete from whatever table the pointer names.
+            Ok(Err(error)) => {
+                Some(Finding { sound_columns: Some(self.columns.widths.len()), ..finding(error, value.stored(), true) })
+            }
+            Err(refusal) => Some(finding(broken(refusal), value.stored(), true)),
+        }
     }
 
     /// Returns the number of values.
@@ -132,7 +161,9 @@ impl Scan {
             let _ = attempt(|| {
                 while next < end {
                     pgrx::check_for_interrupts!();
-                    let Some(whole) = self.heap.with_page(next, |page| self.count_whole(page, &mut items)) else { break };
+                    let Some(whole) = self.heap.with_page(next, |page| self.count_whole(page, &mut items)) else {
+                        break;
+                    };
                     (values, next) = (values + whole, next + 1);
                     reached(next);
                 }

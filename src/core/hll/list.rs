@@ -76,6 +76,26 @@ pub fn decode(payload: &[u8], count: usize, read: impl FnOnce(&[Token])) -> Resu
     Ok(())
 }
 
+/// Fails if `decode` would. Counting bits nearly always shows that it would not.
+#[inline(always)]
+pub fn check(payload: &[u8], count: usize) -> Result<()> {
+    let Sections { low_bytes, high_bytes, .. } = Sections::of(count);
+    let ones = |bytes: &[u8]| {
+        (0..bytes.len()).step_by(8).map(|offset| bits::word_at(bytes, offset).count_ones() as usize).sum::<usize>()
+    };
+    let high_bits = count + count.next_power_of_two() - 1;
+    let is_plain = payload.get(low_bytes..).and_then(|rest| rest.split_at_checked(high_bytes)).is_some_and(
+        #[inline(always)]
+        |(highs, ranks)| {
+            // A rank that is too high spans two whole bytes of zeros.
+            (ones(highs), ones(ranks)) == (count, count)
+                && highs.get(high_bits / 8).is_none_or(|last| last >> (high_bits % 8) == 0)
+                && !ranks.as_chunks().0.contains(&[0, 0])
+        },
+    );
+    if is_plain { Ok(()) } else { decode(payload, count, |_| {}) }
+}
+
 /// Applies the `count` tokens to `registers`.
 #[inline(always)]
 pub fn apply(payload: &[u8], count: usize, registers: &mut [u8], top_rank: u8) -> Result<()> {

@@ -43,7 +43,7 @@ pub fn check<M: Memory>(stored: &Stored, memory: M) -> Result<()> {
         #[inline(always)]
         || match stored.head.header.layout {
             Layout::HllDense { base, .. } => Dense::open(&payload, precision, base)?.escaped_ranks(memory).map(drop),
-            Layout::HllList { tokens, .. } => list::decode(&payload, tokens as usize, |_| {}),
+            Layout::HllList { tokens, .. } => list::check(&payload, tokens as usize),
             other => Err(other.is_not("hll")),
         },
     )
