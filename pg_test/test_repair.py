@@ -44,7 +44,8 @@ def test_each_unfit_copy_is_refused_and_listed(daily):
 
 def test_an_intact_page_outweighs_a_version_column(db):
     db.run("""
-        CREATE TABLE daily AS SELECT 1 AS day, 1 AS version, bloom_add_agg(g, 2e4) AS users FROM generate_series(1, 9000) g;
+        CREATE TABLE daily AS SELECT 1 AS day, 1 AS version, bloom_add_agg(g, 2e4) AS users
+        FROM generate_series(1, 9000) g;
         CREATE UNIQUE INDEX ON daily (day); CREATE TABLE backup AS TABLE daily;
         UPDATE daily SET users = bloom_add(users, -1)""")
     rot(db, "daily", "true", "users")
@@ -113,7 +114,8 @@ def test_a_standby_reports_and_serves_as_the_copy(new_cluster):
     db = files.db
     db.run(f"""
         CREATE EXTENSION postgres_fdw;
-        CREATE SERVER replica FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '{replica.cluster.socket}', dbname '{db.name}');
+        CREATE SERVER replica FOREIGN DATA WRAPPER postgres_fdw
+            OPTIONS (host '{replica.cluster.socket}', dbname '{db.name}');
         CREATE USER MAPPING FOR CURRENT_USER SERVER replica OPTIONS (user 'postgres');
         CREATE FOREIGN TABLE backup (day int, users hll, row_xmin xid OPTIONS (column_name 'xmin'))
             SERVER replica OPTIONS (table_name 'daily')""")

@@ -80,8 +80,8 @@ def test_no_damage_to_an_array_crashes_the_scan(db):
     db.run("""
         CREATE FUNCTION raw(anyelement) RETURNS bytea LANGUAGE internal AS 'byteasend';
         CREATE FUNCTION unchecked(bytea, anyelement) RETURNS anyelement LANGUAGE internal AS 'byteasend';
-        CREATE TABLE lists AS SELECT place, bit, unchecked(set_bit(raw(list), 8 * place + bit,
-                                                                   1 - get_bit(raw(list), 8 * place + bit)), list) AS list
+        CREATE TABLE lists AS SELECT place,
+            unchecked(set_bit(raw(list), 8 * place + bit, 1 - get_bit(raw(list), 8 * place + bit)), list) AS list
         FROM (SELECT ARRAY[hll_add(NULL, 1), NULL, hll_add(NULL, 2)]) one(list),
              generate_series(0, length(raw(list)) - 1) place, generate_series(0, 7) bit""")
     db.run("SELECT sketch.scrub('lists')")

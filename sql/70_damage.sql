@@ -61,7 +61,8 @@ BEGIN
           (SELECT name FROM sketch_internal.level WHERE (rollup_id, number) = (d.rollup_id, d.level)), d.key, d.row_id,
           d.row_version, d.column_name, d.failure, d.page, d.stored_crc, d.computed_crc, d.detail);
 END $$;
-COMMENT ON FUNCTION sketch_internal.shown_damage IS 'an entry, with a rollup''s columns under the names that users know';
+COMMENT ON FUNCTION sketch_internal.shown_damage IS
+  'an entry, with a rollup''s columns under the names that users know';
 
 CREATE FUNCTION sketch_internal.caller_owns(relation regclass) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN

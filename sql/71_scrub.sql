@@ -46,7 +46,8 @@ CREATE FUNCTION sketch_internal.row_key(relation regclass, columns smallint[], r
 BEGIN
   RETURN (SELECT key FROM sketch_internal.query_as(sketch_internal.owner_of(relation), format(
     'SELECT to_jsonb(k.*) FROM (SELECT %s FROM ONLY %s WHERE ctid = %L) k',
-    (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (columns)),
+    (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
+     WHERE attrelid = relation AND attnum = ANY (columns)),
     relation, row_id)) keyed(key jsonb));
 EXCEPTION WHEN internal_error OR system_error OR data_exception THEN
   RETURN NULL;
@@ -109,7 +110,8 @@ BEGIN
       HINT = 'Name a table or a bloom_filter index.';
   END IF;
   FOR c IN
-    SELECT * FROM pg_class WHERE oid = ANY (members || ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = ANY (members)))
+    SELECT * FROM pg_class
+    WHERE oid = ANY (members || ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = ANY (members)))
     ORDER BY relkind = 'i', oid
   LOOP
     IF NOT sketch_internal.caller_owns(c.oid) THEN
@@ -136,7 +138,7 @@ BEGIN
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.parts_to_scrub IS
-  'the tables and indexes, with pages of their own, that hold a relation''s sketches; an error unless the caller owns all';
+  'the tables and indexes whose pages hold a relation''s sketches; an error unless the caller owns all';
 
 CREATE FUNCTION sketch_internal.scrub(relation regclass, progress_every interval) RETURNS SETOF sketch.damage
   LANGUAGE plpgsql AS $$
@@ -173,7 +175,7 @@ BEGIN
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.scrub IS
-  'lists a relation''s damage; unless the transaction is read-only, enters it, and closes the entries that it did not find';
+  'lists a relation''s damage; unless the transaction is read-only, enters it, and closes entries not found again';
 
 CREATE FUNCTION sketch_internal.enter_damage(d sketch_internal.damage) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN

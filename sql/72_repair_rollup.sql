@@ -24,7 +24,8 @@ COMMENT ON FUNCTION sketch_internal.is_still_damaged IS 'whether an entry''s row
 
 CREATE FUNCTION sketch_internal.freeze_refilled(relation regclass) RETURNS void
   STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_freeze_refilled';
-COMMENT ON FUNCTION sketch_internal.freeze_refilled IS 'shows the rows of a table that was just truncated to every snapshot';
+COMMENT ON FUNCTION sketch_internal.freeze_refilled IS
+  'shows the rows of a table that was just truncated to every snapshot';
 
 CREATE FUNCTION sketch_internal.buckets_verify(r sketch_internal.rollup, level integer, ranges tstzmultirange)
   RETURNS boolean STABLE LANGUAGE plpgsql AS $$

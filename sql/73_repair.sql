@@ -15,7 +15,8 @@ BEGIN
       coalesce(o.oprnamespace::regnamespace::text, 'pg_catalog'), d.relation, d.row_id) END, ' AND ')
     FROM jsonb_each(d.key) k LEFT JOIN pg_attribute a ON (a.attrelid, a.attname) = (d.relation, k.key::name)
     LEFT JOIN pg_type t ON t.oid = sketch_internal.base_type(a.atttypid)
-    LEFT JOIN pg_operator o ON (o.oprname, o.oprleft, o.oprright, o.oprnamespace) = ('=', t.oid, t.oid, t.typnamespace));
+    LEFT JOIN pg_operator o
+      ON (o.oprname, o.oprleft, o.oprright, o.oprnamespace) = ('=', t.oid, t.oid, t.typnamespace));
 END $$;
 COMMENT ON FUNCTION sketch_internal.same_key_sql IS 'a condition that row c of a copy has the key of an entry''s row';
 
@@ -124,7 +125,8 @@ BEGIN
         WHEN d.key IS NULL THEN 'the row has no key to find it by; add a unique index, and scrub again'
         WHEN copy IS NULL THEN 'no copy was named to take it from' END;
       IF obstacle IS NULL THEN
-        PERFORM sketch_internal.settle(ARRAY[entry], sketch_internal.mend_from_copy(d, copy, version_column), max_attempts);
+        PERFORM sketch_internal.settle(
+          ARRAY[entry], sketch_internal.mend_from_copy(d, copy, version_column), max_attempts);
       ELSE
         UPDATE sketch_internal.damage SET problem = obstacle WHERE id = entry;
       END IF;
@@ -144,12 +146,14 @@ DECLARE
 BEGIN
   IF NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = copy AND attname = in_copy) THEN
     RAISE undefined_column USING
-      MESSAGE = format('%s has no column "%s"', CASE WHEN name IS NULL THEN relation ELSE copy END, coalesce(in_copy, given)),
+      MESSAGE = format('%s has no column "%s"', CASE WHEN name IS NULL THEN relation ELSE copy END,
+                       coalesce(in_copy, given)),
       HINT = 'Both tables need the version column. For xmin, the copy shows it as a column named row_xmin.';
   END IF;
   RETURN name;
 END $$;
-COMMENT ON FUNCTION sketch_internal.version_column_of IS 'the name of a column that a table and its copy share, or an error';
+COMMENT ON FUNCTION sketch_internal.version_column_of IS
+  'the name of a column that a table and its copy share, or an error';
 
 CREATE FUNCTION sketch_internal.repair(rollup text, relation regclass, copy regclass, version_column text,
                                        max_attempts integer) RETURNS void LANGUAGE plpgsql AS $$
@@ -187,10 +191,12 @@ BEGIN
   END LOOP;
   RAISE NOTICE '%', (
     SELECT format('%s quarantined values repaired, %s left',
-                  count(*) FILTER (WHERE state = 'repaired' AND closed_at >= began_at), count(*) FILTER (WHERE closed_at IS NULL))
+                  count(*) FILTER (WHERE state = 'repaired' AND closed_at >= began_at),
+                  count(*) FILTER (WHERE closed_at IS NULL))
     FROM sketch_internal.damage e WHERE e.relation = ANY (tables));
 END $$;
-COMMENT ON FUNCTION sketch_internal.repair IS 'mends a table, a rollup or all the caller''s rollups, and lists what is left';
+COMMENT ON FUNCTION sketch_internal.repair IS
+  'mends a table, a rollup or all the caller''s rollups, and lists what is left';
 
 CREATE FUNCTION sketch_internal.callers_relation(name text) RETURNS regclass LANGUAGE plpgsql AS $$
 BEGIN
