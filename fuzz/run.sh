@@ -4,7 +4,8 @@ set -eu
 cd "$(dirname "$0")/.."
 seconds=$1
 shift
-for target in ${*:-$(cargo +nightly fuzz list)}; do
+targets=${*:-$(cargo +nightly fuzz list)}
+for target in $targets; do
     mkdir -p "fuzz/corpus/$target"
     # The decoders are safe Rust, so overflow checks and assertions find more than a sanitizer, and sooner.
     SEED_CORPUS="fuzz/corpus/$target" cargo +nightly fuzz run --release --debug-assertions --sanitizer none "$target" \
