@@ -18,7 +18,9 @@ FUZZ_SECONDS ?= 600
 DIST ?= dist
 
 .PHONY: build install uninstall package demo psql retail test test-rust test-pg test-clone bench fuzz lint clean
-.PHONY: setup-build setup-server setup-test
+.PHONY: build-old setup-build setup-server setup-test
+# Builds for different versions pass through one file in target/release.
+.NOTPARALLEL:
 
 build: setup-build
 	$(CARGO) build --release --locked -p pg_sketch $(FEATURES)
@@ -55,9 +57,11 @@ test: test-rust test-pg
 test-rust: setup-build
 	cargo test --release --locked -p sketch_core
 
-test-pg: build setup-test $(VENV)/ready
-	$(if $(OLD_PG_CONFIG),$(MAKE) --no-print-directory build setup-server PG_CONFIG="$(OLD_PG_CONFIG)")
+test-pg: $(if $(OLD_PG_CONFIG),build-old) build setup-test $(VENV)/ready
 	$(PYTHON) -m pytest $(or $(ARGS),-n 2 --dist loadfile)
+
+build-old:
+	$(MAKE) --no-print-directory build setup-server PG_CONFIG="$(OLD_PG_CONFIG)"
 
 # Slow, since it builds the last commit from nothing.
 test-clone: $(VENV)/ready
