@@ -10,10 +10,12 @@ DECLARE
   has_long_tenants boolean := EXISTS (SELECT FROM pg_attribute
     WHERE attrelid = sketch_internal.level_table(r, level)::regclass AND attname = 'd1' AND attlen < 0);
 BEGIN
-  -- Rows are stored in order, so that a range lies on few pages. OFFSET keeps the sort above the aggregate.
+  -- Rows are stored in order, so that a range lies on few pages. MATERIALIZED keeps the planner from
+  -- getting that order by sorting the raw rows.
   RETURN format($sql$
     WITH removed AS (DELETE FROM %1$s WHERE %2$s),
-    added AS (INSERT INTO %1$s (%3$s, wide) SELECT %3$s, %4$s FROM (%5$s OFFSET 0) built ORDER BY bucket%6$s
+    built AS MATERIALIZED (%5$s),
+    added AS (INSERT INTO %1$s (%3$s, wide) SELECT %3$s, %4$s FROM built ORDER BY bucket%6$s
               RETURNING bucket%6$s, overflow, m0)$sql$,
     sketch_internal.level_table(r, level), condition, listed,
     CASE WHEN has_long_tenants THEN 'octet_length(concat(d1)) > 250' ELSE 'false' END, query,

@@ -158,7 +158,9 @@ BEGIN
   EXECUTE format('CREATE TABLE %1$s (horizon timestamptz NOT NULL) USING heap; INSERT INTO %1$s VALUES (''-infinity'')',
     sketch_internal.store(r, 'fence'));
   FOREACH level IN ARRAY sketch_internal.levels_dividing(r, NULL) LOOP
-    EXECUTE format('CREATE TABLE %1$s (%2$s, overflow integer, wide boolean NOT NULL); CREATE INDEX ON %1$s (bucket)',
+    -- At the default target, a dense sketch would push the text dimensions of its row out to TOAST.
+    EXECUTE format('CREATE TABLE %1$s (%2$s, overflow integer, wide boolean NOT NULL) WITH (toast_tuple_target = 8160);
+                    CREATE INDEX ON %1$s (bucket)',
       sketch_internal.level_table(r, level), sketch_internal.column_types_sql(r, true));
     -- A wide row is one whose tenant may be too long for a B-tree.
     IF sketch_internal.all_dimensions(r) <> '{}' THEN
