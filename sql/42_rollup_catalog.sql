@@ -50,7 +50,8 @@ CREATE TABLE sketch_internal.measure_kind (
   merge_sql     text NOT NULL,
   number_prefix text NOT NULL,
   number_type   text NOT NULL,
-  number_sql    text NOT NULL
+  number_sql    text NOT NULL,
+  sketch_prefix text NOT NULL DEFAULT ''
 );
 COMMENT ON TABLE sketch_internal.measure_kind IS
   'how each kind of measure is stored, built from rows, merged and shown as a number';
@@ -68,6 +69,7 @@ CREATE TABLE sketch_internal.measure (
   kind       text NOT NULL REFERENCES sketch_internal.measure_kind,
   expression text,
   parameter  text,
+  parsed_by  text,
   PRIMARY KEY (rollup_id, number)
 );
 COMMENT ON TABLE sketch_internal.measure IS

@@ -56,9 +56,7 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.owned_rollup IS 'a rollup that the caller may manage, or an error';
 
-CREATE FUNCTION sketch_internal.lock_rollup(given text) RETURNS sketch_internal.rollup LANGUAGE plpgsql AS $$
-DECLARE
-  r sketch_internal.rollup := sketch_internal.owned_rollup(given);
+CREATE FUNCTION sketch_internal.require_read_committed(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
   -- An older snapshot would build buckets without rows whose notes someone else has consumed.
   IF current_setting('transaction_isolation') NOT IN ('read committed', 'read uncommitted') THEN
@@ -67,21 +65,17 @@ BEGIN
           current_setting('transaction_isolation')),
       HINT = 'Use BEGIN ISOLATION LEVEL READ COMMITTED.';
   END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.require_read_committed IS 'refuses a transaction that keeps one snapshot';
+
+CREATE FUNCTION sketch_internal.lock_rollup(given text) RETURNS sketch_internal.rollup LANGUAGE plpgsql AS $$
+DECLARE
+  r sketch_internal.rollup := sketch_internal.owned_rollup(given);
+BEGIN
+  PERFORM sketch_internal.require_read_committed(r);
   PERFORM FROM sketch_internal.rollup WHERE id = r.id FOR NO KEY UPDATE;
   RETURN sketch_internal.owned_rollup(r.name);
 END $$;
 COMMENT ON FUNCTION sketch_internal.lock_rollup IS
   'a rollup that the caller may manage, once no one else is changing its buckets; readers and writers do not wait for '
   'it';
-
-CREATE FUNCTION sketch_internal.authorize(r sketch_internal.rollup, wants_sketches boolean) RETURNS jsonb
-  STABLE LANGUAGE plpgsql AS $$
-BEGIN
-  IF sketch_internal.may_read_source(r) THEN
-    RETURN NULL;
-  END IF;
-  RAISE insufficient_privilege USING MESSAGE = format('permission denied for rollup "%s"', r.name),
-    HINT = 'A reader needs SELECT on the source, and must not be subject to its row-level security.';
-END $$;
-COMMENT ON FUNCTION sketch_internal.authorize IS
-  'the gate of every read: an error, NULL for a caller who may see everything, or the filter that confines the caller';

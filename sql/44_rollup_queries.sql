@@ -21,17 +21,19 @@ DECLARE
   list text := '';
 BEGIN
   FOREACH number IN ARRAY numbers LOOP
-    list := list || format(template, number);
+    list := list || format(template, number, '@extschema@');
   END LOOP;
   RETURN list;
 END $$;
-COMMENT ON FUNCTION sketch_internal.columns_sql IS 'a template, such as ", d%s", filled in with each number';
+COMMENT ON FUNCTION sketch_internal.columns_sql IS
+  'a template, such as ", d%s", filled in with each number; %2$s is the extension''s schema';
 
 CREATE FUNCTION sketch_internal.measures_sql(r sketch_internal.rollup, measures integer[], step text) RETURNS text
   STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN (SELECT string_agg(format(', %s AS m%s', format(
-            CASE step WHEN 'build' THEN k.build_sql WHEN 'merge' THEN k.merge_sql WHEN 'number' THEN k.number_sql END,
+            CASE WHEN step = 'merge' THEN k.merge_sql WHEN step = 'number' THEN k.number_sql
+                 WHEN k.kind = 'distinct' THEN sketch_internal.keyed_template(r, k.build_sql) ELSE k.build_sql END,
             'm' || m.number, m.parameter, '@extschema@'), m.number), '' ORDER BY array_position(measures, m.number))
           FROM sketch_internal.measure m JOIN sketch_internal.measure_kind k USING (kind)
           WHERE m.rollup_id = r.id AND m.number = ANY (measures));
@@ -75,6 +77,16 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.ranges_sql IS
   'a condition that a time is in a set, in a form that indexes and partitions can use';
 
+CREATE FUNCTION sketch_internal.equality_sql(type oid) RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN coalesce((
+    SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
+    FROM pg_opclass c JOIN pg_amop m ON m.amopfamily = c.opcfamily JOIN pg_operator o ON o.oid = m.amopopr
+    WHERE c.opcmethod = (SELECT oid FROM pg_am WHERE amname = 'btree') AND c.opcdefault AND c.opcintype = type
+      AND m.amoplefttype = type AND m.amoprighttype = type AND m.amopstrategy = 3), '=');
+END $$;
+COMMENT ON FUNCTION sketch_internal.equality_sql IS 'a type''s own =; that of pg_catalog would compare citext as text';
+
 CREATE FUNCTION sketch_internal.filters_sql(r sketch_internal.rollup, filters jsonb[])
   RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
@@ -93,14 +105,7 @@ BEGIN
     END IF;
     FOR name, wanted IN SELECT * FROM jsonb_each(filter) LOOP
       stored_as := 'd' || sketch_internal.dimension_number(r, name);
-      -- The type's own equality: pg_catalog's would compare citext as text.
-      SELECT format_type(a.atttypid, -1), coalesce((
-          SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
-          FROM pg_opclass c JOIN pg_amop m ON m.amopfamily = c.opcfamily JOIN pg_operator o ON o.oid = m.amopopr
-          WHERE c.opcmethod = (SELECT oid FROM pg_am WHERE amname = 'btree') AND c.opcdefault
-              AND c.opcintype = a.atttypid
-            AND m.amoplefttype = a.atttypid AND m.amoprighttype = a.atttypid AND m.amopstrategy = 3), '=')
-      INTO type_name, equals
+      SELECT format_type(a.atttypid, -1), sketch_internal.equality_sql(a.atttypid) INTO type_name, equals
       FROM pg_attribute a
       WHERE a.attrelid = sketch_internal.level_table(r, 1)::regclass AND a.attname = stored_as::name;
       conditions := conditions || format(' AND (%s)', coalesce((

@@ -192,8 +192,13 @@ COMMENT ON FUNCTION sketch_internal.current_sql IS
 
 CREATE FUNCTION sketch_internal.read_sql(r sketch_internal.rollup, ranges tstzmultirange, shape sketch_internal.shape,
                                          wants_sketches boolean) RETURNS text STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  confinement jsonb := sketch_internal.authorize(r, wants_sketches);
 BEGIN
-  shape.filters := shape.filters || sketch_internal.authorize(r, wants_sketches);
-  RETURN sketch_internal.current_sql(r, ranges, shape);
+  IF confinement IS NULL THEN
+    RETURN sketch_internal.current_sql(r, ranges, shape);
+  END IF;
+  shape.filters := shape.filters || confinement;
+  RETURN sketch_internal.granted_sql(r, ranges, shape, sketch_internal.callers_grant(r), wants_sketches);
 END $$;
 COMMENT ON FUNCTION sketch_internal.read_sql IS 'current_sql, cut down to what the caller may see';

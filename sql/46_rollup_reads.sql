@@ -22,11 +22,13 @@ DECLARE
   r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
   measure integer := sketch_internal.measure_number(r, column_name, 'distinct');
 BEGIN
+  PERFORM sketch_internal.require_one_key(r, sketch_internal.asked_range(starts, ends));
+  -- Where small groups are hidden, so is the difference between a small group and none.
   RETURN coalesce((SELECT estimate FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
     'SELECT %s.hll_estimate(m%s) FROM (%s) merged', '@extschema@', measure,
     sketch_internal.read_sql(r, sketch_internal.asked_range(starts, ends), (NULL, '{}', ARRAY[measure], ARRAY[filter]),
         false)
-  )) answer(estimate bigint)), 0);
+  )) answer(estimate bigint)), CASE WHEN (sketch_internal.callers_grant(r)).min_group_size IS NULL THEN 0 END);
 END $$;
 COMMENT ON FUNCTION sketch.count_distinct IS
   'the estimated number of distinct values of a column from starts up to ends';
@@ -41,7 +43,7 @@ DECLARE
   r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
   pieces tstzmultirange[];
 BEGIN
-  PERFORM sketch_internal.authorize(r, false);
+  PERFORM sketch_internal.authorize(r, false), sketch_internal.require_full_reader(r);
   pieces := sketch_internal.cover_or_fail(r, sketch_internal.asked_range(starts, ends),
                                           sketch_internal.levels_dividing(r, NULL), sketch_internal.noted(r));
   RETURN QUERY
@@ -100,6 +102,8 @@ DECLARE
   measure integer := sketch_internal.measure_number(r, column_name, 'distinct');
   grouped integer[] := sketch_internal.dimension_numbers(r, group_by);
   ranges tstzmultirange := sketch_internal.asked_range(starts, ends);
+  reader sketch_internal.reader := sketch_internal.callers_grant(r);
+  measures integer[] := sketch_internal.with_sizes(ARRAY[measure], reader);
   grain interval;
   earliest timestamp;
   grid record;
@@ -137,18 +141,21 @@ BEGIN
     grid AS (SELECT *
         FROM unnest(%2$L::timestamptz[], %3$L::timestamp[], %4$L::timestamptz[]) grid(bucket, clock, step)),
     cells AS (
-      SELECT clock, NULL AS step, m%5$s AS sketch%6$s FROM merged JOIN grid USING (bucket)
-      UNION ALL SELECT clock, step, NULL%6$s FROM grid, (SELECT %7$s) groups WHERE step IS NOT NULL),
+      SELECT clock, NULL AS step%11$s%6$s FROM merged JOIN grid USING (bucket)
+      UNION ALL SELECT clock, step%12$s%6$s FROM grid, (SELECT %7$s) groups WHERE step IS NOT NULL),
     windows AS (
-      SELECT step%6$s, %11$s.hll_estimate_agg(sketch) OVER (%8$s
-          ORDER BY clock RANGE %9$L::interval PRECEDING) AS estimate FROM cells)
-    SELECT step, %10$s, estimate FROM windows WHERE step IS NOT NULL ORDER BY step%6$s $sql$,
-    sketch_internal.read_sql(r, ranges, (grain, grouped, ARRAY[measure], ARRAY[filter]), false),
+      SELECT step%6$s%13$s FROM cells WINDOW lookback AS (%8$s ORDER BY clock RANGE %9$L::interval PRECEDING))
+    SELECT step, %10$s, m%5$s FROM windows WHERE step IS NOT NULL%14$s ORDER BY step%6$s $sql$,
+    -- Small groups are hidden after the windows: hiding small grains would lower the counts.
+    sketch_internal.current_sql(r, ranges, (grain, grouped, measures, ARRAY[filter, reader.filter])),
     grid.starts, grid.clocks, grid.steps, measure, sketch_internal.columns_sql(', d%s', grouped),
     CASE WHEN grouped <> '{}'
         THEN format('DISTINCT %s FROM merged', substr(sketch_internal.columns_sql(', d%s', grouped), 2)) END,
     'PARTITION BY' || nullif(substr(sketch_internal.columns_sql(', d%s', grouped), 2), ''),
-    coalesce(lookback - interval '1 microsecond', '0'), sketch_internal.dimensions_json_sql(r, grouped), '@extschema@'
+    coalesce(lookback - interval '1 microsecond', '0'), sketch_internal.dimensions_json_sql(r, grouped),
+    sketch_internal.columns_sql(', m%s', measures), sketch_internal.columns_sql(', NULL', measures),
+    sketch_internal.columns_sql(', %2$s.hll_estimate_agg(m%1$s) OVER lookback AS m%1$s', measures),
+    sketch_internal.large_enough_sql(reader, 'm%s')
   )) answer(bucket timestamptz, dimensions jsonb, estimate bigint);
 END $$;
 COMMENT ON FUNCTION sketch.series IS

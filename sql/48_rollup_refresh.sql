@@ -68,14 +68,20 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.consume_notes IS 'rebuilds the noted buckets of a range, and removes their notes';
 
+CREATE FUNCTION sketch_internal.use_maintenance_memory() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM set_config('work_mem', max(pg_size_bytes(current_setting(name)) / 1024)::text, true)
+  FROM unnest('{work_mem,maintenance_work_mem}'::text[]) name;
+END $$;
+COMMENT ON FUNCTION sketch_internal.use_maintenance_memory IS 'raises work_mem until the user''s call returns';
+
 CREATE FUNCTION sketch_internal.refresh_batch(r sketch_internal.rollup, starts timestamptz, batch_rows bigint)
   RETURNS timestamptz LANGUAGE plpgsql AS $$
 DECLARE
   ends timestamptz := sketch_internal.batch_end(r, sketch_internal.noted(r) * sketch_internal.span(starts, 'infinity'),
       batch_rows);
 BEGIN
-  PERFORM set_config('work_mem', max(setting::bigint)::text, true) FROM pg_settings
-  WHERE name IN ('work_mem', 'maintenance_work_mem');
+  PERFORM sketch_internal.use_maintenance_memory();
   IF starts = '-infinity' AND r.horizon > '-infinity' THEN
     PERFORM sketch_internal.add_late_rows(r);
   END IF;

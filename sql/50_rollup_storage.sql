@@ -123,8 +123,9 @@ BEGIN
     (SELECT string_agg(format('(%s) AS %s', expression, stored_as), ', ') FROM sketch_internal.inputs(r)),
         r.source::text);
   SELECT format('%s%s AS counted, %s', times, ' AND (' || r.predicate || E'\n)',
-      string_agg(format('(%s)::%s AS %s', i.expression,
-           sketch_internal.input_cast(i.name, i.kind, a), i.stored_as), ', ' ORDER BY a.attnum))
+      string_agg(CASE i.kind WHEN 'keywords' THEN sketch_internal.keywords_sql(r, i.name, i.expression, a.atttypid)
+                 ELSE format('(%s)::%s', i.expression, sketch_internal.input_cast(i.name, i.kind, a)) END
+                 || ' AS ' || i.stored_as, ', ' ORDER BY a.attnum))
   INTO select_list
   FROM sketch_internal.inputs(r) i JOIN pg_attribute a ON a.attrelid = sketch_internal.store(r, 'probe')::regclass
       AND a.attname = i.stored_as;

@@ -112,7 +112,7 @@ CREATE FUNCTION sketch_internal.shown_names(r sketch_internal.rollup, wants_sket
   STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN ARRAY(SELECT name FROM sketch_internal.dimension WHERE rollup_id = r.id ORDER BY number)
-      || ARRAY(SELECT CASE WHEN wants_sketches THEN '' ELSE k.number_prefix END || m.name
+      || ARRAY(SELECT CASE WHEN wants_sketches THEN k.sketch_prefix ELSE k.number_prefix END || m.name
                FROM sketch_internal.measure m JOIN sketch_internal.measure_kind k USING (kind)
                WHERE m.rollup_id = r.id ORDER BY m.number = 0, m.number);
 END $$;
@@ -156,7 +156,9 @@ DECLARE
   dimensions integer[] := sketch_internal.all_dimensions(r);
   arguments text := format('%L, %s, %L', r.name, l.number, wants_sketches);
   types text := sketch_internal.column_types_sql(r, wants_sketches);
-  is_direct text := format('stored.bucket <@ (SELECT sketch_internal.direct_buckets(%s))', arguments);
+  -- The first test spares a confined reader the scan, whose row counts EXPLAIN ANALYZE would show.
+  is_direct text := format('(SELECT sketch_internal.sees_everything(%L))
+    AND stored.bucket <@ (SELECT sketch_internal.direct_buckets(%s))', r.name, arguments);
   parts text[];
 BEGIN
   parts := ARRAY[

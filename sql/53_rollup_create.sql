@@ -173,7 +173,8 @@ CREATE FUNCTION sketch.create_rollup(
   sum_columns text[] DEFAULT '{}', expressions jsonb DEFAULT '{}', predicate text DEFAULT NULL,
   levels interval[] DEFAULT NULL, lateness interval DEFAULT '15 minutes', time_zone text DEFAULT 'UTC',
   retention jsonb DEFAULT '{}', source_retention interval DEFAULT NULL, max_groups integer DEFAULT 10000,
-  log2m integer DEFAULT 14
+  log2m integer DEFAULT 14, keyed boolean DEFAULT false, topk_columns text[] DEFAULT '{}',
+  keyword_columns text[] DEFAULT '{}', text_search_config regconfig DEFAULT NULL, k integer DEFAULT 1000
 ) RETURNS text LANGUAGE sketch_definer AS $$
 DECLARE
   r sketch_internal.rollup;
@@ -194,7 +195,7 @@ BEGIN
     RAISE invalid_parameter_value USING MESSAGE = format('expressions must be a JSON object, not %s', expressions),
       HINT = 'Write it as {"amount": "quantity * price"}.';
   END IF;
-  PERFORM sketch_internal.require_trackable(ARRAY[source]), @extschema@.hll_empty(log2m);
+  PERFORM sketch_internal.require_trackable(ARRAY[source]), @extschema@.hll_empty(log2m), @extschema@.topk_empty(k);
   EXECUTE format('LOCK %s IN SHARE ROW EXCLUSIVE MODE', source);
   time_attribute := sketch_internal.source_column(source, time_column);
   time_type := sketch_internal.base_type(time_attribute.atttypid);
@@ -222,10 +223,13 @@ BEGIN
   FROM sketch_internal.resolve_inputs(source, dimensions, expressions) i;
   INSERT INTO sketch_internal.measure VALUES (r.id, 0, 'events', 'count');
   INSERT INTO sketch_internal.measure
-  SELECT r.id, row_number() OVER (ORDER BY k.place, i.number), i.name, k.kind, i.expression, k.parameter
-  FROM (VALUES (1, 'distinct', distinct_columns, log2m::text), (2, 'sum', sum_columns, NULL)) k(place, kind, names,
-      parameter),
-       sketch_internal.resolve_inputs(source, k.names, expressions) i;
+  SELECT r.id, row_number() OVER (ORDER BY place, i.number), i.name, kind, i.expression, parameter,
+         CASE kind WHEN 'keywords' THEN text_search_config::text END
+  FROM (VALUES (1, 'distinct', distinct_columns, log2m::text), (2, 'sum', sum_columns, NULL),
+               (3, 'topk', topk_columns, k::text), (4, 'keywords', keyword_columns, k::text))
+         kinds(place, kind, names, parameter),
+       sketch_internal.resolve_inputs(source, names, expressions) i;
+  PERFORM sketch_internal.set_key(r, '-infinity', NULL) WHERE keyed;
   PERFORM sketch_internal.check_names(r, expressions);
   PERFORM sketch_internal.install_rollup(r, time_attribute.attname);
   IF NOT sketch_internal.has_time_index(r) THEN

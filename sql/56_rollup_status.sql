@@ -36,7 +36,8 @@ CREATE FUNCTION sketch_internal.rollup_status() RETURNS TABLE (
       source_retention interval,
   max_groups integer, watermark timestamptz, horizon timestamptz, pending_buckets bigint, overflowing_buckets bigint,
       bytes bigint,
-  last_refresh timestamptz, last_refresh_duration interval
+  last_refresh timestamptz, last_refresh_duration interval, keyed_since timestamptz, topk_columns text[],
+  keyword_columns text[], text_search_config text
 ) STABLE LANGUAGE sketch_definer AS $$
 BEGIN
   RETURN QUERY
@@ -57,7 +58,10 @@ BEGIN
     (SELECT count(*) FROM sketch_internal.bucket b WHERE b.rollup_id = r.id AND b.overflows),
     (SELECT sum(pg_total_relation_size(o.identity::regclass))::bigint FROM sketch_internal.objects(r) o
         WHERE o.kind = 'TABLE'),
-    r.refreshed_at, r.refresh_duration
+    r.refreshed_at, r.refresh_duration, (SELECT max(h.starts) FROM sketch_internal.hash_key h WHERE h.rollup_id = r.id),
+    ARRAY(SELECT m.name FROM sketch_internal.measure_names(r) m WHERE m.kind = 'topk' ORDER BY m.number),
+    ARRAY(SELECT m.name FROM sketch_internal.measure_names(r) m WHERE m.kind = 'keywords' ORDER BY m.number),
+    (SELECT min(m.parsed_by) FROM sketch_internal.measure m WHERE m.rollup_id = r.id)
   FROM sketch_internal.readable_rollups() r;
 END $$;
 COMMENT ON FUNCTION sketch_internal.rollup_status IS 'the rows of sketch.rollups';

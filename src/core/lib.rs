@@ -7,6 +7,7 @@ pub mod class;
 pub mod cpu;
 pub mod envelope;
 mod error;
+pub mod exact;
 pub mod hash;
 pub mod header;
 pub mod hll;

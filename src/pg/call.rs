@@ -238,6 +238,14 @@ impl Call {
         Ok(unsafe { hasher.hash(self.required(index), seed) })
     }
 
+    /// The canonical encoding of this call's one polymorphic argument, unless it is NULL. The next call overwrites it.
+    #[inline(always)]
+    pub fn canonical(self, index: usize) -> Result<Option<&'static [u8]>> {
+        let hasher = self.hasher(index)?;
+        // SAFETY: the hasher was made for this argument's type.
+        self.datum(index).map(|datum| unsafe { hasher.canonical(datum) }).transpose()
+    }
+
     pub fn labeller(self, index: usize) -> Result<&'static mut Labeller> {
         self.cached(|_| Ok(Labeller::new(self.arg_type(index))))
     }

@@ -34,6 +34,12 @@ impl Context {
         unsafe { pg_sys::MemoryContextReset(self.0) }
     }
 
+    /// Whether this can grow by `bytes` and stay within twice the size at which hash aggregation starts to spill.
+    pub fn has_hash_room(self, bytes: usize) -> bool {
+        // SAFETY: the context is live, and both calls only read.
+        unsafe { pg_sys::MemoryContextMemAllocated(self.0, true) + bytes <= 2 * pg_sys::get_hash_memory_limit() }
+    }
+
     /// Runs `work` with this as the current context.
     pub fn enter<R>(self, work: impl FnOnce() -> R) -> R {
         // SAFETY: the context is live, and pgrx restores the previous one even if `work` unwinds.

@@ -1,8 +1,10 @@
 //! Reading and making variable-length values.
 
+use super::call::Call;
 use super::memory::Context;
 use pgrx::pg_sys::{self, Datum};
 use pgrx::varlena::{set_varsize_4b, varlena_to_byte_slice};
+use pgrx::{Array, FromDatum};
 use sketch_core::{Append, Result, Vec};
 
 /// The bytes of a value that is neither compressed nor out of line.
@@ -80,4 +82,13 @@ pub fn copy_of(bytes: &[u8]) -> Result<Datum> {
         value.append_slice(bytes);
         Ok(())
     })
+}
+
+impl Call {
+    /// Lends `visit` each element of a `text[]` argument that is not NULL.
+    pub fn for_each_text(self, index: usize, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        // SAFETY: the argument is declared as text[], whose elements are varlenas.
+        let array = self.datum(index).and_then(|datum| unsafe { Array::<&[u8]>::from_datum(datum, false) });
+        array.map_or(Ok(()), |array| array.iter().flatten().try_for_each(&mut visit))
+    }
 }

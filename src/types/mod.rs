@@ -4,6 +4,7 @@
 mod generic;
 mod bloom;
 mod compare;
+mod diagnose;
 mod foreign;
 mod hll;
 mod info;

@@ -1,13 +1,15 @@
 //! The SQL functions of `topk`.
 
 use super::generic::{SqlSketch, with_stored};
-use crate::pg::call::Call;
+use crate::pg::call::{Call, pointer};
 use crate::pg::label::Labeller;
 use crate::pg::memory::Context;
-use crate::pg::value::server_text;
+use crate::pg::value::{append_utf8, server_text};
 use pgrx::IntoDatum;
 use pgrx::pg_sys::Datum;
+use sketch_core::class::{Class, Symbol};
 use sketch_core::envelope::Stored;
+use sketch_core::hash::{Hashed, Identity, xxh3};
 use sketch_core::topk::stored::{Item, for_each_item, totals};
 use sketch_core::topk::{self, UNSET, check_k};
 use sketch_core::{Error, Fault, Result, Sketch, Vec};
@@ -90,6 +92,18 @@ fn fields(item: Item) -> [Option<Datum>; 4] {
 }
 
 sql_function! {
+    fn topk_add_each_step(call) {
+        let sketch = call.state_or(|memory| Topk::with_parameters(call, 2, memory))?;
+        sketch.labeller = Some(*call.cached(|_| Ok(Labeller::new(pgrx::pg_sys::TEXTOID)))?);
+        let mut utf8 = Vec::new_in(Context::current());
+        call.for_each_text(1, |word| {
+            utf8.clear();
+            append_utf8(word, &mut utf8);
+            sketch.summary.add(Hashed { hash: xxh3(&utf8), identity: Identity::plain(Class::of(Symbol::Text)) }, 1, word)
+        })?;
+        pointer(sketch)
+    }
+
     fn topk_items(call) {
         let mut remaining = call.datum(1).map_or(i32::MAX, |n| n.value() as i32);
         if remaining < 0 {

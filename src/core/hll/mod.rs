@@ -7,6 +7,7 @@ pub mod foreign;
 mod likelihood;
 mod list;
 mod overlap;
+mod plausible;
 pub mod stored;
 mod token;
 

@@ -3,6 +3,7 @@
 //! A cut takes the same amount from more than `k` counters, so all cuts together come to at most `weight / (k + 1)`.
 //! That sum bounds the count of every unlisted value, and the error of every listed one, after any merges.
 
+pub mod agreement;
 mod counters;
 pub mod stored;
 

@@ -118,8 +118,12 @@ impl ValueHasher {
         Ok(key.hash(&self.buffer, self.class))
     }
 
+    /// Bytes that two values of this type share exactly when they are equal.
+    ///
+    /// # Safety
+    /// As for `hash`.
     #[inline(never)]
-    unsafe fn canonical(&mut self, datum: Datum) -> Result<&[u8]> {
+    pub unsafe fn canonical(&mut self, datum: Datum) -> Result<&[u8]> {
         self.buffer.clear();
         // SAFETY: as for `hash`.
         unsafe { self.encoder.encode(datum, &mut self.buffer, 0)? };

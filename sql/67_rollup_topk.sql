@@ -1,0 +1,86 @@
+
+-- The most frequent values and keywords of a rollup.
+
+CREATE FUNCTION sketch_store.topk_add_each_step(internal, text[], integer) RETURNS internal
+  IMMUTABLE PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_topk_add_each_step';
+COMMENT ON FUNCTION sketch_store.topk_add_each_step IS 'internal: supports topk_add_each_agg';
+
+CREATE AGGREGATE sketch_store.topk_add_each_agg(words text[], k integer) (
+  STYPE = internal, SSPACE = 65536, SFUNC = sketch_store.topk_add_each_step, FINALFUNC = topk_finish,
+  COMBINEFUNC = topk_combine, SERIALFUNC = topk_serialize, DESERIALFUNC = topk_deserialize, PARALLEL = SAFE);
+COMMENT ON AGGREGATE sketch_store.topk_add_each_agg(text[], integer) IS 'as topk_add_agg, of every word in each array';
+
+INSERT INTO sketch_internal.measure_kind
+  (kind, is_sketch, stored_type, build_sql, merge_sql, sketch_prefix, number_prefix, number_type, number_sql)
+VALUES
+  ('topk', true, '@extschema@.topk', '%3$s.topk_add_agg(%1$s, %2$L::integer)', '%3$s.topk_merge_agg(%1$s)',
+   'top_', 'values_in_', 'bigint', '%3$s.topk_total(%1$s)'),
+  ('keywords', true, '@extschema@.topk', 'sketch_store.topk_add_each_agg(%1$s, %2$L::integer)',
+   '%3$s.topk_merge_agg(%1$s)', 'top_keywords_', 'keywords_in_', 'bigint', '%3$s.topk_total(%1$s)');
+
+CREATE FUNCTION sketch_internal.keywords_sql(r sketch_internal.rollup, name text, expression text, type oid)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  config regconfig := (SELECT min(parsed_by) FROM sketch_internal.measure WHERE rollup_id = r.id);
+BEGIN
+  IF config IS NULL THEN
+    RAISE null_value_not_allowed USING MESSAGE = format('keyword column "%s" needs a text_search_config', name),
+      HINT = 'Name one from pg_ts_config, such as ''english'' or ''simple''.';
+  ELSIF (SELECT typcategory FROM pg_type WHERE oid = type) <> 'S' THEN
+    RAISE datatype_mismatch USING
+      MESSAGE = format('cannot take keywords from column "%s" of type %s', name, type::regtype),
+      HINT = 'Turn it into text in expressions.';
+  END IF;
+  -- A tsvector holds 1 MB at most, and one long row must not stop every refresh.
+  RETURN format('pg_catalog.tsvector_to_array(pg_catalog.to_tsvector(%L::pg_catalog.regconfig, '
+                'pg_catalog.left((%s)::pg_catalog.text, 50000)))', config::oid, expression);
+END $$;
+COMMENT ON FUNCTION sketch_internal.keywords_sql IS 'an expression for the keywords of a text, each once';
+
+CREATE FUNCTION sketch_internal.top_items(r sketch_internal.rollup, measure integer, ranges tstzmultirange, n integer,
+                                          grouped integer[], filter jsonb)
+  RETURNS TABLE (dimensions jsonb, value text, count bigint, lower bigint, upper bigint) STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  IF NOT (sketch_internal.callers_grant(r)).top_values THEN
+    RAISE insufficient_privilege USING MESSAGE = format('permission denied for the top values of rollup "%s"', r.name),
+      HINT = 'They are in the clear. The owner can pass top_values => true to sketch.grant_reader.';
+  END IF;
+  RETURN QUERY SELECT * FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
+    'SELECT %s, value, count, lower, upper FROM (%s) merged, %s.topk_items(m%s, %L) WITH ORDINALITY
+     ORDER BY %s ordinality',
+    sketch_internal.dimensions_json_sql(r, grouped),
+    sketch_internal.read_sql(r, ranges, (NULL, grouped, ARRAY[measure], ARRAY[filter]), false), '@extschema@', measure,
+      n,
+    sketch_internal.columns_sql('d%s, ', grouped)
+  )) items(dimensions jsonb, value text, count bigint, lower bigint, upper bigint);
+END $$;
+COMMENT ON FUNCTION sketch_internal.top_items IS
+  'the head of a topk measure for each group, merged over a set of times';
+
+CREATE FUNCTION sketch.top_values(
+  rollup text, column_name text, starts timestamptz DEFAULT '-infinity', ends timestamptz DEFAULT 'infinity',
+  n integer DEFAULT 10, group_by text[] DEFAULT '{}', filter jsonb DEFAULT NULL
+) RETURNS TABLE (dimensions jsonb, value text, count bigint, lower bigint, upper bigint) STABLE
+  LANGUAGE sketch_definer AS $$
+DECLARE
+  r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
+BEGIN
+  RETURN QUERY SELECT * FROM sketch_internal.top_items(r, sketch_internal.measure_number(r, column_name, 'topk'),
+    sketch_internal.asked_range(starts, ends), n, sketch_internal.dimension_numbers(r, group_by), filter);
+END $$;
+COMMENT ON FUNCTION sketch.top_values IS
+  'the n most frequent values of a column from starts up to ends, with bounds on their counts';
+
+CREATE FUNCTION sketch.top_keywords(
+  rollup text, column_name text, starts timestamptz DEFAULT '-infinity', ends timestamptz DEFAULT 'infinity',
+  n integer DEFAULT 10, group_by text[] DEFAULT '{}', filter jsonb DEFAULT NULL
+) RETURNS TABLE (dimensions jsonb, value text, count bigint, lower bigint, upper bigint) STABLE
+  LANGUAGE sketch_definer AS $$
+DECLARE
+  r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
+BEGIN
+  RETURN QUERY SELECT * FROM sketch_internal.top_items(r, sketch_internal.measure_number(r, column_name, 'keywords'),
+    sketch_internal.asked_range(starts, ends), n, sketch_internal.dimension_numbers(r, group_by), filter);
+END $$;
+COMMENT ON FUNCTION sketch.top_keywords IS
+  'the n keywords that most rows have in a text column from starts up to ends, with bounds';
