@@ -60,6 +60,16 @@ class Files:
                 contents[relations.index(relation)][offset] ^= mask
 
 
+def server(installation, data_checksums=False):
+    """With data checksums, PostgreSQL refuses a whole block before any sketch in it is read."""
+    cluster = installation.initdb()
+    if ("checksum version:           0" in installation.run("pg_controldata", cluster.data)) == data_checksums:
+        installation.run("pg_checksums", "--enable" if data_checksums else "--disable", "--no-sync", cluster.data)
+    cluster.configure(autovacuum="off")
+    cluster.start()
+    return cluster
+
+
 def line_pointer(ctid):
     block, number = map(int, ctid.strip("()").split(","))
     return block * BLOCK + 20 + 4 * number

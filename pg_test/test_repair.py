@@ -3,7 +3,7 @@
 import pytest
 
 import rollup_support as rollups
-from damage_support import Files, fates, messages, resealed, rot, scrub
+from damage_support import Files, fates, messages, resealed, rot, scrub, server
 from filter_support import in_background, once, wait_for_lock
 
 TABLE = """
@@ -101,8 +101,8 @@ def test_bad_arguments(daily):
     daily.fails("42703", "CALL sketch.repair('daily', 'backup', 'xmin')", says='no column "row_xmin"')
 
 
-def test_a_standby_reports_and_serves_as_the_copy(new_cluster):
-    files = Files(new_cluster(autovacuum="off").database())
+def test_a_standby_reports_and_serves_as_the_copy(installation, new_cluster):
+    files = Files(server(installation).database())
     files.db.run(TABLE)
     before = files.db.rows("TABLE daily ORDER BY day")
     replica = Files(files.cluster.standby().connect(files.db.name))

@@ -6,7 +6,7 @@ import zlib
 import pytest
 
 import rollup_support as rollups
-from damage_support import BLOCK, Files, fates, line_pointer, row_span, scrub
+from damage_support import BLOCK, Files, fates, line_pointer, row_span, scrub, server
 from filter_support import FILTER, sign_up, taken
 
 VALUES = {
@@ -26,15 +26,15 @@ EVERYTHING = "SELECT id, h::bytea, b::bytea, t::bytea FROM kept ORDER BY id"
 
 
 @pytest.fixture(scope="module")
-def server(installation):
-    cluster = installation.cluster(autovacuum="off")
+def unchecked_cluster(installation):
+    cluster = server(installation)
     yield cluster
     cluster.remove()
 
 
 @pytest.fixture
-def files(server):
-    return Files(server.database())
+def files(unchecked_cluster):
+    return Files(unchecked_cluster.database())
 
 
 def create(db, rows):
@@ -206,12 +206,8 @@ def test_each_level_of_a_rollup(files):
     rollups.check(db)
 
 
-def test_with_data_checksums_a_level_is_rebuilt_in_a_new_file(new_cluster):
-    cluster = new_cluster(autovacuum="off")
-    if cluster.connect().value("SHOW data_checksums") == "off":
-        cluster.stop()
-        cluster.installation.run("pg_checksums", "--enable", "--no-sync", cluster.data)
-        cluster.start()
+def test_with_data_checksums_a_level_is_rebuilt_in_a_new_file(installation, new_cluster):
+    cluster = server(installation, data_checksums=True)
     files = Files(cluster.database())
     rollups.ready(files.db)
     whole = rollups.count(files.db, "2024-03-02", "2024-03-20")

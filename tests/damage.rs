@@ -1,8 +1,10 @@
 //! Damaged and forged bytes are refused, and never cause a panic.
 
-use crate::support::{Bloom, Hll, Subject, Topk, for_types, reseal};
+use crate::support::{Bloom, Hll, NUMBERS, Subject, Topk, for_types, reseal};
 use fastrand::Rng;
-use sketch_core::envelope::{MAGIC, Paging, VERSION};
+use sketch_core::envelope::{MAGIC, Paging, VERSION, seal};
+use sketch_core::header::Layout;
+use sketch_core::topk::Totals;
 use sketch_core::verify::{self, Kind, Likeness};
 use sketch_core::{Fault, Heap, Sketch};
 
@@ -126,4 +128,14 @@ fn a_list_that_a_probe_would_misread_is_not_readable() {
         reseal(&mut bytes);
         assert_eq!(verify::readable(&bytes, Kind::Bloom, Heap).unwrap_err().fault, Fault::Malformed);
     }
+}
+
+#[test]
+fn a_topk_that_lists_a_value_twice_is_refused() {
+    // The hash, the lower bound, no uncertainty, and an empty label.
+    let item = [&7u64.to_le_bytes()[..], &[5, 0, 0]].concat();
+    let mut bytes = sketch_core::Vec::new();
+    seal(Layout::Topk(Totals { k: 2, weight: 100, unlisted: 4 }), NUMBERS, &item.repeat(2), &mut bytes).unwrap();
+    let error = Topk::validate(&bytes, Heap).err().unwrap();
+    assert!(error.fault == Fault::Malformed && error.message.ends_with("listed twice"), "{}", error.message);
 }

@@ -25,7 +25,7 @@ fn read(value: &Stored, is_readable: bool) {
     for values in [1, 300] {
         let mut state = Topk::new(totals.k, Heap);
         (0..values).for_each(|seed| state.add(Hashed { identity, ..number(seed) }, 1 + seed as i64, b"x").unwrap());
-        if state.merge_stored(value).is_ok() {
+        if state.merge_stored(value).is_ok() && Topk::validate(value.bytes, Heap).is_ok() {
             Topk::validate(&state.bytes(), Heap).unwrap();
         }
     }

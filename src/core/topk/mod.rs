@@ -165,6 +165,10 @@ impl<M: Memory> Sketch<M> for Topk<M> {
             assert!(!counter.is_raw, "labels are made text before they are stored");
             Item { hash: counter.hash, lower: counter.seen, upper: counter.lead + self.totals.unlisted, label }
         }));
+        // Only a forged input that lists one value twice can lead here.
+        if items.iter().any(|item| item.lower > item.upper) {
+            return Err(Error::malformed("a value is listed twice"));
+        }
         if !items.iter().all(|item| stored::is_text(item.label)) {
             return Err(Error::new(Fault::Mismatch, "a topk cannot list text that is not valid UTF-8")
                 .hint("This database's encoding is SQL_ASCII. Add the text as bytea."));
