@@ -41,7 +41,9 @@ def servers(installation):
             FROM generate_series(1, 20000) n;
         CREATE ROLE reader LOGIN PASSWORD '{PASSWORD}';
         ALTER ROLE reader SET default_transaction_read_only = on;
-        GRANT SELECT ON events, users, stored TO reader
+        GRANT SELECT ON users, stored TO reader;
+        SELECT sketch.grant_reader('visits', 'reader', sketches => true);
+        SELECT count(*) FROM sketch.reconcile('visits', 4)
     """)
     standby = primary.standby()
     standby.listen_on_loopback("reader")
@@ -90,7 +92,8 @@ def cases(servers):
             exact("SELECT count(DISTINCT user_id) FROM events WHERE region = 'eu'"),
         ),
         ("SELECT sum(events) FROM visits_1_hour", [], exact("SELECT count(*) FROM events")),
-        ("SELECT name, pending_buckets FROM sketch.rollups", [], "visits | 1"),
+        ("SELECT max(mismatches) FROM sketch.drift WHERE rollup = ?", ["visits"], "0"),
+        ("SELECT count(*) FROM events", [], "ERROR 42501"),
         ("SELECT sketch.drop_rollup(?)", ["visits"], "ERROR 42501"),
     ]
     for kind in ("hll", "bloom", "topk"):
@@ -165,6 +168,15 @@ def test_jdbc_metadata_carries_the_comments(servers, jdbc):
     _, (function, view) = jdbc(servers[1]["standby"], "", lines)
     assert "distinct values" in function
     assert "do not add up" in view
+
+
+def test_a_dashboard_reads_only_the_days_that_it_asks_for(servers):
+    db, clusters = servers
+    reader = clusters["standby"].connect(db.name, "reader")
+    query = "SELECT hll_estimate_agg(user_id) FROM visits_1_day_sketches WHERE bucket = '2024-03-20 00:00+00'"
+    (live,) = (node for node in reader.plan(query, "ANALYZE").split("->") if "Function Scan on read_level" in node)
+    unrefreshed = db.value("SELECT count(*) FROM visits_1_day WHERE bucket = '2024-03-05 00:00+00'")
+    assert f"Rows Removed by Filter: {unrefreshed}\n" in live
 
 
 def test_psql_shows_the_comments(servers):

@@ -31,11 +31,12 @@ def servers(installation):
             db.run(f"INSERT INTO events {EVENTS.format(first_user=first_user)}")
         create_rollup(shard, levels="{1 hour,1 day}")
         refresh(shard)
+        shard.run("CREATE ROLE merger LOGIN; SELECT sketch.grant_reader('visits', 'merger', sketches => true)")
         coordinator.run(f"""
             CREATE SERVER {name} FOREIGN DATA WRAPPER postgres_fdw OPTIONS (
                 host '{shard.cluster.socket}', port '5432', dbname '{shard.name}', extensions 'pg_sketch',
                 async_capable 'true');
-            CREATE USER MAPPING FOR CURRENT_USER SERVER {name} OPTIONS (user 'postgres');
+            CREATE USER MAPPING FOR CURRENT_USER SERVER {name} OPTIONS (user 'merger');
             CREATE FOREIGN TABLE visits_{name} () INHERITS (visits)
                 SERVER {name} OPTIONS (table_name 'visits_1_day_sketches')
         """)
@@ -91,6 +92,7 @@ def test_a_shard_can_merge_before_it_sends(servers):
 def test_shards_that_disagree_on_the_type_of_an_id_are_an_error(servers):
     coordinator, shards = servers
     shards[0].run("CREATE VIEW as_text AS SELECT hll_add_agg(user_id::text) AS user_id FROM events")
+    shards[0].run("GRANT SELECT ON as_text TO merger")
     coordinator.run(f"CREATE FOREIGN TABLE as_text (user_id hll) SERVER {SHARDS[0]}")
     both = f"TABLE as_text UNION ALL SELECT user_id FROM visits_{SHARDS[1]}"
     coordinator.fails("22000", f"SELECT hll_estimate_agg(user_id) FROM ({both}) shards", says="text")

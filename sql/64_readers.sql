@@ -59,6 +59,11 @@ BEGIN
     RAISE insufficient_privilege USING MESSAGE = format('permission denied for the sketches of rollup "%s"', r.name),
       HINT = 'Read the numbers, or have the owner pass sketches => true to sketch.grant_reader.';
   END IF;
+  -- A grant that hides nothing lets a view use its indexes, and not work out a whole level for each query.
+  IF g.filter = '{}' AND g.min_group_size IS NULL AND (g.top_values OR NOT wants_sketches OR NOT EXISTS (
+      SELECT FROM sketch_internal.measure WHERE rollup_id = r.id AND kind IN ('topk', 'keywords'))) THEN
+    RETURN NULL;
+  END IF;
   RETURN g.filter;
 END $$;
 COMMENT ON FUNCTION sketch_internal.authorize IS
