@@ -21,6 +21,9 @@ SPILLING = "RESET ALL; SET max_parallel_workers_per_gather = 0; SET work_mem = '
 @pytest.fixture(scope="module")
 def db(cluster):
     db = cluster.database()
+    # These tests are of the aggregates themselves; SketchScan has its own.
+    db.run(f"ALTER DATABASE {db.name} SET pg_sketch.enable_scan = off")
+    db = db.connect()
     db.run("""
         CREATE TABLE events AS
         SELECT n, floor(ln(n))::int AS g, n % 3000 AS many, nullif((n::bigint * 7919) % 25000, 17) AS v

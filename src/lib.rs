@@ -4,7 +4,13 @@
 mod pg;
 mod filter;
 mod rollup;
+mod scan;
 mod scrub;
 mod types;
 
 pgrx::pg_module_magic!();
+
+#[pgrx::pg_guard]
+pub extern "C-unwind" fn _PG_init() {
+    scan::install();
+}

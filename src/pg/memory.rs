@@ -31,7 +31,11 @@ impl Context {
     /// Frees all that is in this context. None of it may be used again.
     pub fn reset(self) {
         // SAFETY: the context is live.
-        unsafe { pg_sys::MemoryContextReset(self.0) }
+        unsafe {
+            if !((*self.0).isReset && (*self.0).firstchild.is_null()) {
+                pg_sys::MemoryContextReset(self.0)
+            }
+        }
     }
 
     /// Whether this can grow by `bytes` and stay within twice the size at which hash aggregation starts to spill.

@@ -92,3 +92,19 @@ impl Call {
         array.map_or(Ok(()), |array| array.iter().flatten().try_for_each(&mut visit))
     }
 }
+
+/// The bytes that a value takes in a row, with its header.
+///
+/// # Safety
+/// `value` is a varlena.
+#[inline(always)]
+pub unsafe fn stored_len(value: *const u8) -> usize {
+    // SAFETY: by this function's contract. The first byte says which form the value has.
+    unsafe {
+        match *value {
+            1 => pgrx::varlena::varsize_external(value.cast()),
+            first if first & 1 == 1 => usize::from(first >> 1),
+            _ => value.cast::<u32>().read_unaligned() as usize >> 2,
+        }
+    }
+}

@@ -9,7 +9,7 @@ pub use fill::Fill;
 pub use shape::{DEFAULT_CAPACITY, DEFAULT_FP_RATE, FP_RATES, Parameters, Shape, check_fp_rate};
 pub use stored::{Filter, Pages};
 
-use crate::cpu::vectorized;
+use crate::cpu::{prefetch, vectorized};
 use crate::envelope::{Stored, seal};
 use crate::hash::{Hashed, Identity};
 use crate::header::Layout;
@@ -50,10 +50,10 @@ impl<M: Memory> Body<M> {
             Self::Dense(bytes) => {
                 let blocks = bytes.as_chunks_mut().0;
                 let index = |key| block::index_of(key, count) as usize;
-                // Touching every block first lets their cache misses overlap.
-                std::hint::black_box(
-                    keys.iter().fold(0, |any, &key| any | blocks[index(key)][0] | blocks[index(key)][63]),
-                );
+                for &key in keys {
+                    prefetch(&blocks[index(key)][0]);
+                    prefetch(&blocks[index(key)][BLOCK_BYTES - 1]);
+                }
                 for &key in keys {
                     block::insert(&mut blocks[index(key)], key, probes);
                 }
