@@ -234,6 +234,10 @@ BEGIN
       failed USING (starts))
   SELECT r.id, l.number, f.*, entered.version, checked_at FROM (
     SELECT starts, dimensions, measure, exact, estimate, z_score, events, bytes, verdict, problem FROM groups
+    -- Expiry takes away the proof of a mismatch, not the mismatch.
+    UNION ALL SELECT starts, old.dimensions, measure, exact, estimate, z_score, old.events, bytes, verdict, problem
+              FROM entered JOIN sketch_internal.group_check old USING (rollup_id, level, starts, version)
+              WHERE starts < r.horizon AND old.dimensions IS NOT NULL AND exact IS NOT NULL AND problem <> 'damaged'
     UNION ALL SELECT starts, NULL, 0, events, stored, NULL, NULL, NULL, 'mismatch', 'different total' FROM totals
               WHERE is_expired AND events <> stored
     UNION ALL SELECT starts, NULL, 0, 0, 0, NULL, 0, NULL, CASE WHEN is_expired THEN 'no_source' ELSE 'ok' END, NULL

@@ -16,8 +16,8 @@ COMMENT ON TABLE sketch_internal.bucket_check IS
 SELECT pg_catalog.pg_extension_config_dump('sketch_internal.bucket_check', '');
 
 CREATE FUNCTION sketch_internal.open_mismatches(r sketch_internal.rollup)
-  RETURNS TABLE (level integer, starts timestamptz, ends timestamptz, found_at timestamptz) STABLE
-    LANGUAGE plpgsql AS $$
+  RETURNS TABLE (level integer, starts timestamptz, ends timestamptz, found_at timestamptz)
+  STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN QUERY
   SELECT c.level, c.starts, sketch.bucket_end(c.starts, l.width, r.time_zone), c.checked_at
@@ -33,14 +33,13 @@ BEGIN
   RETURN QUERY
   WITH levels AS MATERIALIZED (
     SELECT number AS level, width,
-      kept * sketch_internal.span('-infinity', sketch.bucket_start(r.watermark, width, r.time_zone))
-                                   - sketch_internal.stale_buckets(r, number) AS final
+           kept * sketch_internal.span('-infinity', sketch.bucket_start(r.watermark, width, r.time_zone))
+             - sketch_internal.stale_buckets(r, number) AS final
     FROM sketch_internal.level WHERE rollup_id = r.id),
-  -- A bucket that is missing altogether lies in a gap, so each candidate brings the gap before it, and the last the
-  -- rest.
+  -- A missing bucket lies in a gap, so each candidate brings the gap before it, and the last brings the rest.
   candidates AS (
-    SELECT level, starts, starts < r.horizon AS is_expired, CASE WHEN checked_at >= built_at
-      THEN checked_at END AS checked_at,
+    SELECT level, starts, starts < r.horizon AS is_expired,
+           CASE WHEN checked_at >= built_at THEN checked_at END AS checked_at,
            tstzrange(lag(ends, 1, '-infinity') OVER by_time,
                      CASE WHEN lead(starts) OVER by_time IS NULL THEN 'infinity' ELSE ends END) AS reach
     FROM levels JOIN sketch_internal.bucket b USING (level)
@@ -109,8 +108,7 @@ COMMENT ON FUNCTION sketch_internal.recheck IS
   'checks the buckets of a level around a set of times, final or not, records that, and lists those it could judge';
 
 CREATE FUNCTION sketch_internal.mend_mismatch(r sketch_internal.rollup, level integer, starts timestamptz)
-  RETURNS boolean
-  LANGUAGE plpgsql AS $$
+  RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
   width interval := (sketch_internal.level_of(r, level)).width;
   ranges tstzmultirange := sketch_internal.span(starts, sketch.bucket_end(starts, width, r.time_zone));

@@ -98,8 +98,7 @@ CREATE FUNCTION sketch_internal.with_sizes(measures integer[], g sketch_internal
 COMMENT ON FUNCTION sketch_internal.with_sizes IS 'some measures, and those that tell whether a reader may see a group';
 
 CREATE FUNCTION sketch_internal.granted_sql(r sketch_internal.rollup, ranges tstzmultirange,
-  shape sketch_internal.shape,
-                                            g sketch_internal.reader, wants_sketches boolean) RETURNS text
+  shape sketch_internal.shape, g sketch_internal.reader, wants_sketches boolean) RETURNS text
   STABLE LANGUAGE plpgsql AS $$
 DECLARE
   shown text := (

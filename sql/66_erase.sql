@@ -57,8 +57,8 @@ BEGIN
   -- The names in the catalog are those of the day the rollup was made. The view has followed every rename since.
   RETURN QUERY
   SELECT i.stored_as, i.name, i.kind, a.atttypid,
-         coalesce(substring(definition FROM format('\m%s,\n\s*(.*)\m%s\M', previous.attname, a.attname)), r.id
-           || i.stored_as)
+         coalesce(substring(definition FROM format('\m%s,\n\s*(.*)\m%s\M', previous.attname, a.attname)),
+                  r.id || i.stored_as)
   FROM sketch_internal.inputs(r) i JOIN pg_attribute a ON (a.attrelid, a.attname) = (inputs, i.stored_as::name)
   JOIN pg_attribute previous ON (previous.attrelid, previous.attnum) = (inputs, a.attnum - 1)
   WHERE i.kind IN ('distinct', 'dimension', 'topk')
@@ -77,15 +77,13 @@ CREATE FUNCTION sketch_internal.may_hold_sql(r sketch_internal.rollup, s sketch_
 BEGIN
   RETURN coalesce((
     SELECT string_agg(CASE i.kind
-      WHEN 'dimension'
-        THEN format('(%s OR overflow IS NOT NULL AND %L)', sketch_internal.is_subject_sql(s, i.stored_as),
-                                   i.stored_as <> 'd1')
+      WHEN 'dimension' THEN format('(%s OR overflow IS NOT NULL AND %L)',
+                                   sketch_internal.is_subject_sql(s, i.stored_as), i.stored_as <> 'd1')
       -- A sketch that changes when a value is added did not hold it.
-      ELSE (SELECT format('CASE WHEN NOT (%s.sketch_verify(%s::bytea)).ok THEN true %s END', '@extschema@', i.stored_as,
-        string_agg(
-              format('WHEN bucket < %L THEN %4$s.hll_add(%2$s, %3$s)::bytea = %2$s::bytea', p.ends, i.stored_as,
-                p.hashed, '@extschema@'),
-              ' ' ORDER BY p.starts)) FROM sketch_internal.key_periods(r, s.literal, '@extschema@') p) END, ' AND ')
+      ELSE format('CASE WHEN NOT (%s.sketch_verify(%s::bytea)).ok THEN true %s END', '@extschema@', i.stored_as, (
+        SELECT string_agg(format('WHEN bucket < %1$L THEN %2$s.hll_add(%3$s, %4$s)::bytea = %3$s::bytea',
+                                 p.ends, '@extschema@', i.stored_as, p.hashed), ' ' ORDER BY p.starts)
+        FROM sketch_internal.key_periods(r, s.literal, '@extschema@') p)) END, ' AND ')
     FROM sketch_internal.input_formulas(r) i WHERE i.formula = s.formula AND i.kind <> 'topk'), 'true');
 END $$;
 COMMENT ON FUNCTION sketch_internal.may_hold_sql IS
@@ -104,9 +102,8 @@ BEGIN
       SELECT coalesce(range_agg(tstzrange(o.starts, o.ends)), '{}') FROM sketch_internal.open_mismatches(r) o
       WHERE o.level = l.number))
     INTO suspect FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
-      'SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) FROM %s WHERE %s AND %s', l.width,
-        r.time_zone,
-      sketch_internal.level_table(r, l.number),
+      'SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) FROM %s WHERE %s AND %s',
+      l.width, r.time_zone, sketch_internal.level_table(r, l.number),
       sketch_internal.ranges_sql('bucket', sketch_internal.buckets_around(suspect, l.width, r.time_zone)),
       sketch_internal.may_hold_sql(r, s))) found(holders tstzmultirange);
   END LOOP;
@@ -147,9 +144,9 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.lock_rollups_of_source IS
   'locks every rollup that counts rows of one rollup''s source';
 
-CREATE FUNCTION sketch_internal.rebuild_without(r sketch_internal.rollup, s sketch_internal.subject,
-  drop_expired boolean,
-                                                INOUT evidence sketch_internal.erasure) LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.rebuild_without(
+  r sketch_internal.rollup, s sketch_internal.subject, drop_expired boolean, INOUT evidence sketch_internal.erasure
+) LANGUAGE plpgsql AS $$
 DECLARE
   -- A bucket that is known to be wrong may hold rows that the source has lost.
   affected tstzmultirange := sketch_internal.noted(r) + (
@@ -206,8 +203,7 @@ CREATE FUNCTION sketch_internal.erasure_status() RETURNS TABLE (
 BEGIN
   RETURN QUERY
   SELECT e.id, e.rollup, e.column_name, e.reference, e.erased_at, e.erased_by, e.rollups, e.rows_deleted,
-    e.buckets_rebuilt,
-         e.buckets_replayed, e.buckets_dropped, e.rows_left, e.buckets_left, e.ledger_entries,
+         e.buckets_rebuilt, e.buckets_replayed, e.buckets_dropped, e.rows_left, e.buckets_left, e.ledger_entries,
          e.rows_left + e.buckets_left + e.ledger_entries = 0
   FROM sketch_internal.erasure e WHERE sketch_internal.may_read_record(e.of_rollup, e.owner) ORDER BY e.id;
 END $$;
@@ -217,8 +213,8 @@ CREATE VIEW sketch.erasures AS SELECT * FROM sketch_internal.erasure_status();
 COMMENT ON VIEW sketch.erasures IS 'what each erasure did and what it left; it does not hold the subject';
 
 CREATE FUNCTION sketch_internal.erasure_bucket_status()
-  RETURNS TABLE (erasure bigint, rollup text, level text, bucket timestamptz, outcome text) STABLE
-    LANGUAGE sketch_definer AS $$
+  RETURNS TABLE (erasure bigint, rollup text, level text, bucket timestamptz, outcome text)
+  STABLE LANGUAGE sketch_definer AS $$
 BEGIN
   RETURN QUERY
   WITH readable AS MATERIALIZED (
@@ -262,11 +258,11 @@ BEGIN
     sketch_internal.is_subject_sql(s, input.stored_as));
   related := sketch_internal.lock_rollups_of_source(named);
   e := (nextval('sketch_internal.erasure_id_seq'), named.id, pg_get_userbyid(owner), named.name, input.name, reference,
-        statement_timestamp(), pg_get_userbyid(sketch_internal.caller()), ARRAY(SELECT name FROM unnest(related)), 0, 0,
-          0, 0, 0, 0, 0);
+        statement_timestamp(), pg_get_userbyid(sketch_internal.caller()), ARRAY(SELECT name FROM unnest(related)),
+        0, 0, 0, 0, 0, 0, 0);
 
-  -- Late rows go before a refresh can add them to buckets that cannot be rebuilt. Every other note is then the
-  -- subject's.
+  -- Late rows go before a refresh can add them to buckets that cannot be rebuilt.
+  -- After that refresh, the notes that the DELETE leaves say which buckets had the subject.
   FOREACH r IN ARRAY related LOOP
     PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format('DELETE FROM %s WHERE %s',
       sketch_internal.store(r, 'late_rows'), sketch_internal.is_subject_sql(s, i.stored_as)))

@@ -60,8 +60,8 @@ COMMENT ON FUNCTION sketch_internal.top_items IS
 CREATE FUNCTION sketch.top_values(
   rollup text, column_name text, starts timestamptz DEFAULT '-infinity', ends timestamptz DEFAULT 'infinity',
   n integer DEFAULT 10, group_by text[] DEFAULT '{}', filter jsonb DEFAULT NULL
-) RETURNS TABLE (dimensions jsonb, value text, count bigint, lower bigint, upper bigint) STABLE
-  LANGUAGE sketch_definer AS $$
+) RETURNS TABLE (dimensions jsonb, value text, count bigint, lower bigint, upper bigint)
+  STABLE LANGUAGE sketch_definer AS $$
 DECLARE
   r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
 BEGIN
@@ -74,8 +74,8 @@ COMMENT ON FUNCTION sketch.top_values IS
 CREATE FUNCTION sketch.top_keywords(
   rollup text, column_name text, starts timestamptz DEFAULT '-infinity', ends timestamptz DEFAULT 'infinity',
   n integer DEFAULT 10, group_by text[] DEFAULT '{}', filter jsonb DEFAULT NULL
-) RETURNS TABLE (dimensions jsonb, value text, count bigint, lower bigint, upper bigint) STABLE
-  LANGUAGE sketch_definer AS $$
+) RETURNS TABLE (dimensions jsonb, value text, count bigint, lower bigint, upper bigint)
+  STABLE LANGUAGE sketch_definer AS $$
 DECLARE
   r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
 BEGIN

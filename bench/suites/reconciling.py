@@ -7,10 +7,11 @@ EXACT = "SELECT date_trunc('{}', at), tenant, region, count(DISTINCT user_id) AS
 
 
 def run(bench: Bench) -> None:
-    rows = bench.scaled(20_000_000)
+    # A smaller scale has fewer days, and the same number of events in each bucket.
+    stream = events(20_000_000, 0, bench.scaled(20_000_000))
     bench.db.run(f"""
         CREATE TABLE events AS
-            SELECT at, tenant, region, md5(user_id::text) AS user_id, amount FROM ({events(rows, 0, rows)}) numbered;
+            SELECT at, tenant, region, md5(user_id::text) AS user_id, amount FROM ({stream}) numbered;
         CREATE INDEX ON events (at)
     """)
     create_rollup(bench, "events")
@@ -32,5 +33,5 @@ def run(bench: Bench) -> None:
     assert totals["ours"] == totals["theirs"]
     bench.faster("reconcile every hour and day, on text ids", full, exact, "COUNT(DISTINCT) by hour and by day", 2)
     # Samples differ in how many days they hold, so this takes the mean.
-    samples = [bench.time(lambda: reconcile(buckets // 100), runs=1)[0] for _ in range(10)]
+    samples = [bench.time(lambda: reconcile(max(1, buckets // 100)), runs=1)[0] for _ in range(10)]
     bench.within("reconcile 1% of the buckets", sum(samples) / len(samples), full, "a full pass", 0.03)
