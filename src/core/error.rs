@@ -30,7 +30,7 @@ impl Error {
     pub fn new(fault: Fault, message: impl Into<String>) -> Self {
         let hint = match fault {
             Fault::Checksum { .. } | Fault::Malformed => {
-                "If the value came from a table, find it with sketch.scrub('table name'), then repair it."
+                "Find a stored value with sketch.scrub('table name') or sketch.scrub_rollup('name'), then repair it."
             }
             _ => "",
         };
