@@ -1,5 +1,6 @@
 """A Citus coordinator with two workers. A plain copy of each table says what one server would answer."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -196,6 +197,30 @@ def test_a_rollup_works_on_the_coordinator_and_keeps_its_source_there(db, partit
             db.run(move)
     add(db, "2024-03-05 12:00+00")
     check(db)
+
+
+def test_a_rollup_on_the_coordinator_can_be_checked_shared_and_erased(db):
+    ready(db)
+    assert set(db.column("SELECT verdict FROM sketch.reconcile('visits', 4)")) == {"ok"}
+    assert db.rows("SELECT * FROM sketch.scrub_rollup('visits')") == []
+    db.run("CREATE ROLE analyst; SELECT sketch.grant_reader('visits', 'analyst')")
+    db.run("SELECT sketch.erase('visits', 'user_id', 7)")
+    check(db)
+    db.run("SET ROLE analyst")
+    assert db.value("SELECT sketch.count_distinct('visits', 'user_id')") == 399
+    db.run("RESET ROLE")
+
+
+def test_scrub_refuses_a_distributed_table_and_its_hint_finds_damage_in_a_shard(db):
+    db.run("CREATE TABLE kept AS SELECT tenant, users FROM plain_daily WHERE day = 0")
+    distribute(db, "kept", "tenant")
+    db.run("CREATE FUNCTION unchecked(bytea) RETURNS hll IMMUTABLE STRICT LANGUAGE internal AS 'byteasend'")
+    db.run(
+        "UPDATE kept SET users = unchecked(set_bit(users::bytea, 999, 1 - get_bit(users::bytea, 999))) WHERE tenant = 3"
+    )
+    refusal = db.fails("0A000", "SELECT * FROM sketch.scrub('kept')", says="in shards")
+    (hinted,) = re.findall(r"run_command_on_placements.*\)", refusal.partition("CONTEXT")[0])
+    assert sorted(db.column(f"SELECT result FROM {hinted}")) == ["0", "0", "0", "1"]
 
 
 def test_a_rollup_keeps_its_own_tables_from_citus(db):

@@ -28,6 +28,15 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.descendants IS 'some tables with their partitions and children, at any depth';
 
+CREATE FUNCTION sketch_internal.citus_table_among(relations regclass[]) RETURNS regclass STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  IF to_regclass('pg_catalog.pg_dist_partition') IS NULL THEN
+    RETURN NULL;
+  END IF;
+  RETURN (SELECT min(logicalrelid::oid) FROM pg_catalog.pg_dist_partition WHERE logicalrelid = ANY (relations));
+END $$;
+COMMENT ON FUNCTION sketch_internal.citus_table_among IS 'one of some tables whose rows Citus keeps in shards, or NULL';
+
 CREATE FUNCTION sketch_internal.require_trackable(relations regclass[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
 DECLARE
   culprit regclass;
@@ -40,13 +49,11 @@ BEGIN
       DETAIL = 'The rows of a view, or of a foreign, temporary or unlogged table, can change with no trigger fired.',
       HINT = 'Use an ordinary or partitioned table that is logged.';
   END IF;
-  IF to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL THEN
-    SELECT logicalrelid INTO culprit FROM pg_catalog.pg_dist_partition WHERE logicalrelid = ANY (relations);
-    IF FOUND THEN
-      RAISE feature_not_supported USING MESSAGE = format('Citus table %s cannot be the source of a rollup', culprit),
-        DETAIL = 'Its rows are written to shards, where the rollup would not see them.',
-        HINT = 'Fill a distributed table with hll_add_agg, and read it with hll_union_agg.';
-    END IF;
+  culprit := sketch_internal.citus_table_among(relations);
+  IF culprit IS NOT NULL THEN
+    RAISE feature_not_supported USING MESSAGE = format('Citus table %s cannot be the source of a rollup', culprit),
+      DETAIL = 'Its rows are written to shards, where the rollup would not see them.',
+      HINT = 'Fill a distributed table with hll_add_agg, and read it with hll_union_agg.';
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.require_trackable IS 'refuses relations whose changes triggers cannot see';

@@ -129,6 +129,11 @@ BEGIN
     END IF;
     part := c.oid;
     its_table := coalesce((SELECT indrelid FROM pg_index WHERE indexrelid = c.oid), c.oid);
+    IF sketch_internal.citus_table_among(ARRAY[its_table]) IS NOT NULL THEN
+      RAISE feature_not_supported USING MESSAGE = format('Citus keeps the rows of table %s in shards', its_table),
+        HINT = format('Scrub each with run_command_on_placements(%L, %L).', its_table,
+                      'SELECT count(*) FROM sketch.scrub(%L)');
+    END IF;
     index_name := CASE c.relkind WHEN 'i' THEN c.relname END;
     RETURN NEXT;
   END LOOP;
