@@ -17,12 +17,19 @@ def throwaway(*command):
 
 
 def printed_rows(done):
+    """The rows of psql's tables, with an empty one for each line between them."""
     assert done.returncode == 0, done.stderr
-    return [[cell.strip() for cell in line.split("|")] for line in done.stdout.splitlines() if " | " in line]
+    lines = [line for line in done.stdout.splitlines() if not line.startswith("--")]
+    return [[cell.strip() for cell in line.split("|")] if " |" in line else [""] for line in lines]
+
+
+def table_under(rows, *heading):
+    start = next(place for place, row in enumerate(rows) if tuple(row[: len(heading)]) == heading)
+    return rows[start + 1 : rows.index([""], start)]
 
 
 def row_after(rows, *heading):
-    return next(below for above, below in zip(rows, rows[1:], strict=False) if tuple(above[: len(heading)]) == heading)
+    return table_under(rows, *heading)[0]
 
 
 def test_the_demo_prints_estimates_beside_exact_counts_and_cleans_up():
@@ -42,10 +49,16 @@ def test_the_demo_prints_estimates_beside_exact_counts_and_cleans_up():
     assert not (ROOT / re.search(r"server in (\S+)", done.stdout)[1]).parent.exists()
 
 
-@pytest.mark.skipif(not retail.DATA.exists(), reason="the retail data is not there; RETAIL_DATA names it")
-def test_the_retail_example_reconciles_with_the_published_figures():
-    rows = printed_rows(throwaway(ROOT / "examples/retail/run.sh", retail.DATA))
+@pytest.fixture(scope="module")
+def rows():
+    if not retail.DATA.exists():
+        pytest.skip("the retail data is not there; RETAIL_DATA names it")
+    return printed_rows(throwaway(ROOT / "examples/retail/run.sh", retail.DATA))
 
+
+def test_the_retail_example_reconciles_with_the_published_figures(rows):
+    customers, about_customers, invoices, about_invoices = map(int, row_after(rows, "customers_in_37_days"))
+    assert (customers, about_customers, invoices, about_invoices) == (1646, 1646, 3165, pytest.approx(3165, rel=0.02))
     groups, lines, customers, about_customers, invoices, about_invoices = map(int, row_after(rows, "groups", "lines"))
     assert (groups, lines, customers, invoices) == (1716, 541_909, 4372, 25_900)
     assert (about_customers, about_invoices) == pytest.approx((4372, 25_900), rel=0.02)
@@ -56,6 +69,26 @@ def test_the_retail_example_reconciles_with_the_published_figures():
         assert grains["day", measure] == ["305", "305", "305", "0.00%"]
         assert (grains["month", measure][0], grains["country", measure][0]) == ("13", "38")
         assert all(float(grains[grain, measure][3].rstrip("%")) < 2 for grain in ("month", "country"))
+
+
+def test_the_warehouse_stands_beside_its_exact_answers(rows):
+    categories = table_under(rows, "category", "buyers")
+    assert len(categories) == 6
+    for _, buyers, exact_buyers, ratio, exact_ratio in categories:
+        assert (float(buyers), float(ratio)) == pytest.approx((float(exact_buyers), float(exact_ratio)), rel=0.02)
+    moved_to, buyers, exact_buyers = row_after(rows, "moved_to")
+    assert moved_to == "lanterns" and buyers == exact_buyers != "0"
+
+    active = table_under(rows, "active_on")
+    assert len(active) == 9 and all(
+        int(row[2]) == pytest.approx(int(row[3]), abs=1) and int(row[3]) > 0 for row in active
+    )
+    retained = table_under(rows, "retained_in")
+    assert len(retained) == 12 and all(int(row[2]) <= int(row[4]) <= int(row[3]) for row in retained)
+    keywords = table_under(rows, "week_of")
+    assert len(keywords) == 9 and all(0 < int(row[2]) <= int(row[4]) <= int(row[3]) for row in keywords)
+    live = table_under(rows, "live_at")
+    assert len(live) == 3 and all(row[1] == row[2] != "0" and row[3] == row[4] for row in live)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,18 @@ SELECT count(*) AS groups, sum(lines) AS lines,
        (SELECT count(DISTINCT "InvoiceNo") FROM retail_lines) AS invoices, hll_estimate_agg(invoices) AS estimate
 FROM daily;
 
+\echo 'A range that cuts through days takes its two ragged ends from the lines:'
+WITH ends AS (
+    SELECT hll_add_agg("CustomerID") AS customers, hll_add_agg("InvoiceNo") AS invoices FROM retail_lines
+    WHERE "InvoiceDate" >= '2011-09-14 10:17' AND "InvoiceDate" < '2011-09-15'
+       OR "InvoiceDate" >= '2011-10-21' AND "InvoiceDate" < '2011-10-21 10:17'
+), parts AS (
+    SELECT * FROM ends UNION ALL SELECT customers, invoices FROM daily WHERE day >= '2011-09-15' AND day < '2011-10-21'
+)
+SELECT count(DISTINCT "CustomerID") AS customers_in_37_days, (SELECT hll_estimate_agg(customers) FROM parts) AS estimate,
+       count(DISTINCT "InvoiceNo") AS invoices, (SELECT hll_estimate_agg(invoices) FROM parts) AS estimate
+FROM retail_lines WHERE "InvoiceDate" >= '2011-09-14 10:17' AND "InvoiceDate" < '2011-10-21 10:17';
+
 -- A group that only one side has shows as a NULL on the other.
 CREATE VIEW reconciliation AS
 WITH sketched AS (
