@@ -44,4 +44,5 @@ def main() -> None:
     print(f"\nMissed: {'; '.join(missed)}" if missed else "\nEvery target was met.")
 
 
-main()
+if __name__ == "__main__":
+    main()
