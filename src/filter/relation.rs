@@ -5,8 +5,9 @@ use std::ffi::CStr;
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Oid};
 
-use super::sys::{ACCESS_SHARE, string};
+use super::sys::ACCESS_SHARE;
 use crate::pg::error::raise_with;
+use crate::pg::names::string;
 
 /// A reference to an open relation. Its lock is kept until the transaction ends.
 pub struct Relation(pub pg_sys::Relation);

@@ -1,10 +1,11 @@
 //! What the filter needs of PostgreSQL that pgrx leaves unbound or that differs between versions.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::c_void;
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Node, Oid};
 
+use crate::pg::list::oids;
 use crate::pg::memory::Context;
 
 pub const ACCESS_SHARE: pg_sys::LOCKMODE = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
@@ -65,27 +66,6 @@ pub fn children(parent: Oid) -> Children {
     Children { oids, is_one_detaching }
 }
 
-/// # Safety
-/// `list` is a list, which may be null, and outlives the slice.
-unsafe fn cells<'a>(list: *mut pg_sys::List) -> &'a [pg_sys::ListCell] {
-    // SAFETY: a list has `length` elements.
-    unsafe { list.as_ref().map_or(&[], |list| slice(list.elements, list.length as usize)) }
-}
-
-/// # Safety
-/// `list` is a list of OIDs.
-pub unsafe fn oids(list: *mut pg_sys::List) -> Vec<Oid> {
-    // SAFETY: the caller's promise.
-    unsafe { cells(list).iter().map(|cell| cell.oid_value).collect() }
-}
-
-/// # Safety
-/// `list` is a list of pointers to `T`.
-pub unsafe fn pointers<T>(list: *mut pg_sys::List) -> Vec<*mut T> {
-    // SAFETY: the caller's promise.
-    unsafe { cells(list).iter().map(|cell| cell.ptr_value.cast()).collect() }
-}
-
 /// A C array, which may be null when it is empty.
 ///
 /// # Safety
@@ -93,18 +73,6 @@ pub unsafe fn pointers<T>(list: *mut pg_sys::List) -> Vec<*mut T> {
 pub unsafe fn slice<'a, T>(start: *const T, length: usize) -> &'a [T] {
     // SAFETY: the caller's promise.
     if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, length) } }
-}
-
-/// # Safety
-/// `text` is a C string.
-pub unsafe fn string(text: *const c_char) -> String {
-    // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
-}
-
-pub fn type_name(oid: Oid) -> String {
-    // SAFETY: it returns a C string or raises.
-    unsafe { string(pg_sys::format_type_be(oid)) }
 }
 
 pub fn may_use_schema(schema: Oid, role: Oid) -> bool {

@@ -3,20 +3,12 @@
 use pgrx::is_a;
 use pgrx::pg_sys::{self, AlterTableType, Datum, NodeTag, Oid};
 
+use crate::pg::list::pointers;
+
 struct Removal {
     table: *mut pg_sys::RangeVar,
     parent: *mut pg_sys::RangeVar,
     concurrent: bool,
-}
-
-/// # Safety
-/// `list` is NIL or a list of pointers, and outlives the iterator.
-pub unsafe fn pointers<T>(list: *mut pg_sys::List) -> impl Iterator<Item = *mut T> {
-    // SAFETY: by this function's contract.
-    unsafe {
-        (0..list.as_ref().map_or(0, |list| list.length as usize))
-            .map(move |at| (*(*list).elements.add(at)).ptr_value.cast())
-    }
 }
 
 /// # Safety
@@ -26,14 +18,14 @@ unsafe fn removals(statement: *mut pg_sys::Node) -> Vec<Removal> {
     unsafe {
         if is_a(statement, NodeTag::T_DropStmt) {
             let names = pointers((*statement.cast::<pg_sys::DropStmt>()).objects);
-            let tables = names.map(|name| pg_sys::makeRangeVarFromNameList(name));
+            let tables = names.iter().map(|&name| pg_sys::makeRangeVarFromNameList(name));
             return tables.map(|table| Removal { table, parent: std::ptr::null_mut(), concurrent: false }).collect();
         }
         if !is_a(statement, NodeTag::T_AlterTableStmt) {
             return Vec::new();
         }
         let altered = &*statement.cast::<pg_sys::AlterTableStmt>();
-        pointers::<pg_sys::AlterTableCmd>(altered.cmds)
+        pointers::<pg_sys::AlterTableCmd>(altered.cmds).iter().copied()
             .filter(|&command| (*command).subtype == AlterTableType::AT_DetachPartition)
             .map(|command| &*(*command).def.cast::<pg_sys::PartitionCmd>())
             .map(|detach| Removal { table: detach.name, parent: altered.relation, concurrent: detach.concurrent })

@@ -98,8 +98,8 @@ fn viewed_columns(view: Oid) -> (Oid, Vec<i16>) {
             view.refuse("it is not a view");
         }
         let list = (*pg_sys::get_view_query(view.raw())).targetList;
-        let entries = super::ddl::pointers::<pg_sys::TargetEntry>(list);
-        entries.map(|entry| ((*entry).resorigtbl, (*entry).resorigcol)).collect()
+        let entries = crate::pg::list::pointers::<pg_sys::TargetEntry>(list);
+        entries.iter().map(|&entry| ((*entry).resorigtbl, (*entry).resorigcol)).collect()
     };
     match entries.first() {
         Some(&(source, _)) if entries.iter().all(|&(table, column)| table == source && column > 0) => {

@@ -1,14 +1,12 @@
 //! From one value that the caller gave to the value of one index key.
 
-use std::ffi::CStr;
-
 use pgrx::pg_sys::{self, Datum, Node, NodeTag, Oid};
 use pgrx::{PgBox, PgSqlErrorCode, is_a};
 
 use super::definition::{Key, replace};
 use super::table::parameter;
-use crate::filter::sys::type_name;
 use crate::pg::error::raise_with;
+use crate::pg::names::{string, type_name};
 
 const INTEGERS: [Oid; 3] = [pg_sys::INT2OID, pg_sys::INT4OID, pg_sys::INT8OID];
 
@@ -174,6 +172,6 @@ unsafe fn print(number: Datum, oid: Oid) -> String {
     // SAFETY: `number` is of type `oid`.
     unsafe {
         pg_sys::getTypeOutputInfo(oid, &mut function, &mut is_varlena);
-        CStr::from_ptr(pg_sys::OidOutputFunctionCall(function, number)).to_string_lossy().into_owned()
+        string(pg_sys::OidOutputFunctionCall(function, number))
     }
 }

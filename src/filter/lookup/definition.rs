@@ -6,8 +6,9 @@ use pgrx::pg_sys::{self, Node, NodeTag, Oid};
 use pgrx::{PgSqlErrorCode, is_a};
 
 use crate::filter::relation::Relation;
-use crate::filter::sys::{pointers, rewrite, slice};
+use crate::filter::sys::{rewrite, slice};
 use crate::pg::error::raise_with;
+use crate::pg::list::pointers;
 
 pub struct Key {
     /// Over the table's columns, as range table entry 1.
@@ -49,7 +50,7 @@ impl Definition {
             let columns = slice(row.indkey.values.as_ptr(), count).to_vec();
             let collations = slice((*index.0).rd_indcollation, count).to_vec();
             let expressions = stored_tree(index, pg_sys::Anum_pg_index_indexprs);
-            let mut expressions = pointers(expressions.cast()).into_iter();
+            let mut expressions = pointers(expressions.cast()).iter().copied();
             let keys = columns.into_iter().zip(collations).map(|(column, collation)| {
                 let expression = match column {
                     0 => expressions.next().expect("the index has this expression"),
@@ -102,7 +103,7 @@ impl Definition {
 /// `tree` is an expression or null.
 pub unsafe fn variables(tree: *mut Node) -> Vec<*mut pg_sys::Var> {
     // SAFETY: the caller's promise.
-    unsafe { pointers(pg_sys::pull_var_clause(tree, 0)) }
+    unsafe { pointers(pg_sys::pull_var_clause(tree, 0)).to_vec() }
 }
 
 /// Puts `stand_in` wherever `part` occurs in a copy of `tree`.

@@ -5,8 +5,9 @@ use pgrx::pg_sys::{self, Datum, Oid};
 
 use super::convert::Conversion;
 use super::definition::Key;
-use crate::filter::sys::{Arena, type_name};
+use crate::filter::sys::Arena;
 use crate::pg::error::raise_with;
+use crate::pg::names::type_name;
 
 pub struct Probe {
     pub values: Vec<Datum>,

@@ -13,8 +13,9 @@ use super::subject::Subject;
 use super::table::TableQuery;
 use crate::filter::keys::KeyHasher;
 use crate::filter::relation::Relation;
-use crate::filter::sys::{ACCESS_SHARE, Arena, may_use_schema, oids};
+use crate::filter::sys::{ACCESS_SHARE, Arena, may_use_schema};
 use crate::filter::watch;
+use crate::pg::list::oids;
 
 /// After this many tries that DDL overtook, a look-up does without the filters.
 const MAX_TRIES: usize = 4;

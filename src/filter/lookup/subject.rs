@@ -4,8 +4,8 @@ use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Oid};
 
 use crate::filter::relation::no_such_index;
-use crate::filter::sys::string;
 use crate::pg::error::raise_with;
+use crate::pg::names::string;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Subject<'a> {

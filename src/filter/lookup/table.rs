@@ -12,8 +12,9 @@ use pgrx::{PgBox, PgSqlErrorCode, pg_guard};
 use super::definition::{Definition, Key, variables};
 use super::family::Family;
 use crate::filter::relation::Relation;
-use crate::filter::sys::{pointers, type_name};
 use crate::pg::error::raise_with;
+use crate::pg::list::{oids, pointers};
+use crate::pg::names::type_name;
 
 /// What the parser is given each time the query is planned anew.
 struct Splice {

@@ -4,10 +4,10 @@ use super::container::{Array, Range, Row};
 use super::scalar::{Scalar, server_text_is_utf8};
 use super::{Encoder, Form, deeper};
 use crate::pg::memory::Context;
+use crate::pg::names::{string, type_name};
 use pgrx::pg_sys::{self, Oid};
 use sketch_core::class::Symbol;
 use sketch_core::{Error, Fault, Result};
-use std::ffi::{CStr, c_char};
 
 pub fn encoder(declared: Oid, collation: Oid, memory: Context, depth: usize) -> Result<Encoder> {
     // SAFETY: catalog look-ups, which raise an error for an unknown OID.
@@ -79,7 +79,7 @@ fn built_in(base: Oid) -> Option<(Symbol, Form)> {
 fn of_extension(base: Oid, depth: usize) -> Result<(Symbol, Form)> {
     // SAFETY: catalog look-ups. A type in no extension gives a null name.
     let extension =
-        unsafe { owned(pg_sys::get_extension_name(pg_sys::getExtensionOfObject(pg_sys::TypeRelationId, base))) };
+        unsafe { string(pg_sys::get_extension_name(pg_sys::getExtensionOfObject(pg_sys::TypeRelationId, base))) };
     let name = type_name(base);
     match (extension.as_str(), name.rsplit('.').next().unwrap_or_default()) {
         ("citext", "citext") => Ok((Symbol::Citext, Form::Scalar(Scalar::Citext))),
@@ -100,7 +100,7 @@ fn check_collation(collation: Oid) -> Result<()> {
         if collation == Oid::INVALID || pg_sys::get_collation_isdeterministic(collation) {
             return Ok(());
         }
-        owned(pg_sys::get_collation_name(collation))
+        string(pg_sys::get_collation_name(collation))
     };
     Err(Error::new(Fault::Mismatch, format!("cannot hash text under the nondeterministic collation \"{name}\""))
         .hint("Normalise the text and give it a deterministic collation, as in lower(x) COLLATE \"C\"."))
@@ -122,15 +122,4 @@ pub fn fields_unknown(problem: &str) -> Error {
 pub fn already_hashed() -> Error {
     Error::new(Fault::Mismatch, "a value that is already hashed cannot be hashed again")
         .hint("Hash once, around the whole value, as in sketch_keyed((tenant, user_id), key).")
-}
-
-fn type_name(type_oid: Oid) -> String {
-    // SAFETY: a catalog look-up, which returns a C string.
-    unsafe { owned(pg_sys::format_type_be(type_oid)) }
-}
-
-/// `name` is a C string, or null for an empty one.
-unsafe fn owned(name: *const c_char) -> String {
-    // SAFETY: by this function's contract.
-    if name.is_null() { String::new() } else { unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned() }
 }
