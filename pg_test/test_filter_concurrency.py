@@ -128,7 +128,11 @@ def test_partition_being_detached_is_seen_by_older_snapshots(db):
 def test_look_up_that_waits_out_a_rewrite_sees_the_rows(db, change, has_asked):
     db.run(USERS + "CREATE TABLE staff () INHERITS (users); CREATE INDEX ON staff USING bloom_filter (username)")
     db.run("INSERT INTO staff VALUES ('john')")
-    ours, plain, answers = db.connect(), db.connect(), []
+    assert_john_is_found_after_waiting(db, change, has_asked)
+
+
+def assert_john_is_found_after_waiting(db, change, has_asked, role="postgres"):
+    ours, plain, answers = db.connect(role), db.connect(role), []
     assert not has_asked or ours.value("SELECT username_exists('john')")
     db.run(f"BEGIN; {change}")
     with in_background(
@@ -139,6 +143,48 @@ def test_look_up_that_waits_out_a_rewrite_sees_the_rows(db, change, has_asked):
         wait_for_lock(db, plain)
         db.run("COMMIT")
     assert answers == [True, True]
+
+
+@pytest.mark.parametrize("has_asked", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE people ADD id serial",
+        "TRUNCATE staff; INSERT INTO staff VALUES ('john')",
+        "ALTER TABLE allowed ADD id serial",
+        "INSERT INTO spare TABLE people; CREATE OR REPLACE VIEW listed AS TABLE spare",
+        "INSERT INTO spare TABLE people; DROP VIEW users; ALTER TABLE spare RENAME TO users",
+    ],
+)
+def test_look_up_through_views_waits_out_a_rewrite(db, change, has_asked):
+    db.run("""
+        CREATE TABLE people (username text); CREATE TABLE staff () INHERITS (people); CREATE TABLE spare (LIKE people);
+        INSERT INTO staff VALUES ('john'); CREATE TABLE allowed AS TABLE people;
+        CREATE VIEW listed AS TABLE people;
+        CREATE VIEW users AS SELECT * FROM listed WHERE username IN (SELECT username FROM allowed)
+    """)
+    assert_john_is_found_after_waiting(db, change, has_asked)
+
+
+@pytest.mark.parametrize("has_asked", [False, True])
+def test_look_up_waits_out_a_rewrite_of_what_a_policy_reads(db, has_asked):
+    db.run(f"""{USERS} INSERT INTO users VALUES ('john'); CREATE TABLE allowed AS TABLE users;
+        CREATE ROLE {db.name} LOGIN; GRANT SELECT ON users, allowed TO {db.name};
+        ALTER TABLE users ENABLE ROW LEVEL SECURITY;
+        CREATE POLICY p ON users USING (username IN (SELECT username FROM allowed))
+    """)
+    assert_john_is_found_after_waiting(db, "ALTER TABLE allowed ADD id serial", has_asked, db.name)
+
+
+@pytest.mark.parametrize("has_asked", [False, True])
+def test_look_up_waits_out_a_swap_of_partitions(db, has_asked):
+    db.run(f"""
+        CREATE TABLE users (username text) PARTITION BY LIST (username); {FILTER};
+        CREATE TABLE former PARTITION OF users DEFAULT; INSERT INTO users VALUES ('john');
+        CREATE TABLE spare (LIKE users)
+    """)
+    swap = "ALTER TABLE users DETACH PARTITION former; INSERT INTO spare TABLE former;"
+    assert_john_is_found_after_waiting(db, swap + "ALTER TABLE users ATTACH PARTITION spare DEFAULT", has_asked)
 
 
 def test_invalid_index_is_not_trusted(db):

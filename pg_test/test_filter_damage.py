@@ -4,6 +4,7 @@ The offsets and the CRC here follow the specification in docs/usernames.md.
 """
 
 import contextlib
+import hashlib
 import random
 import struct
 import zlib
@@ -141,6 +142,47 @@ def test_meta_page_with_a_good_crc_that_cannot_be_used(victim, offset, value, fa
         struct.pack_into("<I", data, 24, zlib.crc32(data[META]))
     assert damage(victim.db) == [(0, None, failure)]
     victim.assert_refused(sqlstate)
+
+
+def empty_filter(seed, stages):
+    """The file of a filter with stages of these pages and bits a key, which never fill."""
+
+    def page(body):
+        return struct.pack("<12x4H4x", PAGE, PAGE, PAGE, PAGE | 4) + body.ljust(PAGE - 24, b"\0")
+
+    def crc(block, place, length):
+        return struct.pack("<I", zlib.crc32(bytes(length), block * (SLOTS + 1) + place) ^ seed & 0xFFFFFFFF)
+
+    blocks = 1 + sum(pages for pages, _ in stages)
+    meta = struct.pack("<8sIIQdQI", b"PGSKBLOM", 1, len(stages), seed, 0.01, 0, blocks)
+    meta = (meta + b"".join(struct.pack("<3I", pages, 5000, bits) for pages, bits in stages)).ljust(428, b"\0")
+    return page(struct.pack("<I", zlib.crc32(meta)) + meta) + b"".join(
+        page(crc(block, 0, 4) + bytes(4) + b"".join(crc(block, slot + 1, 64) for slot in range(SLOTS)))
+        for block in range(1, blocks)
+    )
+
+
+def test_keys_set_the_bits_of_format_version_1(new_cluster):
+    """If a digest changes, filters that users have stored would call taken names free."""
+    cluster = new_cluster()
+    db = Victim(cluster).db  # with data checksums off
+    layouts = {"(username)": [(3, 7)], "(id, username)": [(1, 8), (2, 13)]}
+    db.run("CREATE TABLE t (id int, username text)")
+    paths = []
+    for number, keys in enumerate(layouts):
+        db.run(f"CREATE INDEX f{number} ON t USING bloom_filter {keys}")
+        paths.append(cluster.data / db.value(f"SELECT pg_relation_filepath('f{number}')"))
+    db.run("CHECKPOINT")
+    cluster.stop()
+    for path, stages in zip(paths, layouts.values(), strict=True):
+        path.write_bytes(empty_filter(0x0123456789ABCDEF, stages))
+    cluster.start()
+    db = cluster.connect(db.name)
+    db.run("INSERT INTO t SELECT i, 'u' || i FROM generate_series(1, 2000) i; CHECKPOINT")
+    assert damage(db, "f0") == damage(db, "f1") == []
+    files = [path.read_bytes() for path in paths]
+    bodies = [b"".join(file[at + 24 : at + PAGE] for at in range(0, len(file), PAGE)) for file in files]
+    assert [hashlib.sha256(body).hexdigest()[:16] for body in bodies] == ["5373be3adadc63f6", "01360164a422c4e8"]
 
 
 def test_pages_that_data_checksums_refuse(new_cluster):

@@ -197,6 +197,16 @@ def test_inheritance_children(db):
     assert taken(db, 30) == 20
 
 
+def test_children_that_timescaledb_may_have_compressed_are_not_trusted(db):
+    """A row in pg_extension stands in for the extension."""
+    db.run(USERS + "CREATE TABLE chunk () INHERITS (users); CREATE INDEX ON chunk USING bloom_filter (username)")
+    assert_filter_answers(db)
+    db.run("CREATE EXTENSION citext; UPDATE pg_extension SET extname = 'timescaledb' WHERE extname = 'citext'")
+    assert_table_answers(db.connect())
+    db.run("DROP TABLE chunk")
+    assert_filter_answers(db)
+
+
 @pytest.mark.parametrize("column", ["mood", "mood[]", "moods", "pair", "pair[]"])
 def test_types_whose_hash_can_change_are_refused(db, column):
     db.run("CREATE TYPE mood AS ENUM ('ok'); CREATE DOMAIN moods AS mood[]; CREATE TYPE pair AS (a int, b int)")

@@ -1,5 +1,7 @@
 """Size, growth, the false positive rate, and what builds and bloom_filter_info report."""
 
+import resource
+
 import pytest
 
 from filter_support import (
@@ -113,6 +115,19 @@ def test_insert_keeps_no_memory_for_each_key(db):
               AS $$ BEGIN RETURN sum(total_bytes) FROM pg_backend_memory_contexts; END $$""")
     db.run("INSERT INTO users SELECT name, CASE WHEN i % 100 = 0 THEN used() END FROM compressed")
     assert db.value("SELECT max(used) - min(used) FROM users") < 1_000_000
+
+
+def test_build_that_runs_out_of_memory_is_an_error_not_a_crash(new_cluster):
+    # The server inherits the limit.
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (8 << 30, limits[1]))
+    try:
+        db = new_cluster().database()
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    db.run("CREATE TABLE users (username text); SET maintenance_work_mem = '1TB'")
+    db.fails("53200", f"{FILTER} WITH (capacity = 1e10)")
+    assert not db.value("SELECT username_exists('john')")
 
 
 def test_build_shows_its_progress(db):

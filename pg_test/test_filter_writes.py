@@ -106,6 +106,14 @@ def test_cursor_keeps_its_snapshot(users):
     assert users.column("FETCH ALL c") == [True, False, False]
 
 
+@pytest.mark.parametrize("change", ["ALTER TABLE users ADD serial_number serial", "TRUNCATE users"])
+def test_cursor_whose_table_was_rewritten_under_it_is_refused(users, change):
+    users.run("INSERT INTO users VALUES ('john')")
+    users.run(f"BEGIN; DECLARE c CURSOR FOR SELECT username_exists('john'); {change}")
+    assert users.value("SELECT username_exists('john') = EXISTS (SELECT FROM users WHERE username = 'john')")
+    users.fails("55006", "FETCH c", says='table "users"')
+
+
 def test_seeded_history(users):
     dice = random.Random(3)
     users.run("BEGIN; SAVEPOINT s")

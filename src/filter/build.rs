@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 use pgrx::{PgSqlErrorCode, pg_guard, pg_sys};
+use sketch_core::Vec;
 use sketch_core::bloom::block::{self, BLOCK_BYTES};
 use sketch_core::class::{Class, Symbol};
 use sketch_core::hash::{Hashed, Identity};
@@ -150,8 +151,9 @@ fn fill(storage: Storage, meta: &Meta, stage: &Stage, spool: &Spool, budget_byte
     for first in (0..stage.pages).step_by(run_pages) {
         let pages = run_pages.min((stage.pages - first) as usize);
         let run = first..first + pages as u32;
-        let mut slots = vec![[0; BLOCK_BYTES]; pages * SLOTS];
-        let mut keys = vec![0; pages];
+        let (mut slots, mut keys) = (Vec::new_in(Context::current()), Vec::new_in(Context::current()));
+        slots.resize(pages * SLOTS, [0; BLOCK_BYTES]);
+        keys.resize(pages, 0);
         let overlaps =
             |least, greatest| stage.spot_of(least).page < run.end && stage.spot_of(greatest).page >= run.start;
         spool.visit(overlaps, |hashes| {

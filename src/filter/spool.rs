@@ -4,8 +4,10 @@
 //! filled a run of pages at a time, reading each group about once.
 
 use pgrx::pg_sys;
+use sketch_core::Vec;
 
 use super::layout::PAGE_BYTES;
+use crate::pg::memory::Context;
 
 const GROUP_BITS: u32 = 6;
 const GROUPS: usize = 1 << GROUP_BITS;
@@ -13,13 +15,13 @@ const HASH_BYTES: usize = size_of::<u64>();
 const NO_CHUNK: u64 = u64::MAX;
 
 struct Group {
-    hashes: Vec<u64>,
+    hashes: Vec<u64, Context>,
     /// The file block of the group's latest chunk. Each chunk ends with that of the one before.
     last_chunk: u64,
 }
 
 pub struct Spool {
-    groups: Vec<Group>,
+    groups: [Group; GROUPS],
     chunk_blocks: usize,
     file: Option<*mut pg_sys::BufFile>,
     file_blocks: u64,
@@ -29,8 +31,8 @@ impl Spool {
     pub fn new(budget_bytes: usize) -> Spool {
         // A power of two is what a growing vector comes to hold.
         let chunk_blocks = 1 << (budget_bytes / (GROUPS + 1) / PAGE_BYTES).clamp(1, 4096).ilog2();
-        let empty = || Group { hashes: Vec::new(), last_chunk: NO_CHUNK };
-        let groups = std::iter::repeat_with(empty).take(GROUPS).collect();
+        // In PostgreSQL's memory, running out is an error; on Rust's heap it would end the process.
+        let groups = std::array::from_fn(|_| Group { hashes: Vec::new_in(Context::current()), last_chunk: NO_CHUNK });
         Spool { groups, chunk_blocks, file: None, file_blocks: 0 }
     }
 
@@ -58,7 +60,7 @@ impl Spool {
 
     /// Visits the hashes of each group that is `wanted`, given its least and greatest possible hash.
     pub fn visit(&self, wanted: impl Fn(u64, u64) -> bool, mut visit: impl FnMut(&[u64])) {
-        let mut chunk = Vec::new();
+        let mut chunk = Vec::new_in(Context::current());
         for (number, group) in self.groups.iter().enumerate() {
             let least = (number as u64) << (u64::BITS - GROUP_BITS);
             if !wanted(least, least | (u64::MAX >> GROUP_BITS)) {
@@ -75,7 +77,7 @@ impl Spool {
         }
     }
 
-    fn read(&self, block: u64, chunk: &mut Vec<u64>) {
+    fn read(&self, block: u64, chunk: &mut Vec<u64, Context>) {
         chunk.resize(self.chunk_words(), 0);
         let (file, bytes) = (self.file.expect("a chunk was written"), chunk.len() * HASH_BYTES);
         // SAFETY: the file is open, and the vector has room for `bytes`.

@@ -25,7 +25,9 @@ unsafe fn removals(statement: *mut pg_sys::Node) -> Vec<Removal> {
             return Vec::new();
         }
         let altered = &*statement.cast::<pg_sys::AlterTableStmt>();
-        pointers::<pg_sys::AlterTableCmd>(altered.cmds).iter().copied()
+        pointers::<pg_sys::AlterTableCmd>(altered.cmds)
+            .iter()
+            .copied()
             .filter(|&command| (*command).subtype == AlterTableType::AT_DetachPartition)
             .map(|command| &*(*command).def.cast::<pg_sys::PartitionCmd>())
             .map(|detach| Removal { table: detach.name, parent: altered.relation, concurrent: detach.concurrent })

@@ -2,9 +2,10 @@
 //!
 //! Under READ COMMITTED a plain query locks its table and then takes its snapshot. A function gets
 //! them the other way round, so after waiting out an ALTER TABLE that rewrites the table, or a
-//! TRUNCATE and reload, its snapshot would see no rows at all.
+//! TRUNCATE and reload, or a swap for a copy, its snapshot would see no rows at all.
 
 use std::collections::HashSet;
+use std::ffi::c_char;
 
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Oid, TransactionId};
@@ -12,12 +13,23 @@ use pgrx::pg_sys::{self, Oid, TransactionId};
 use crate::filter::sys::{ACCESS_SHARE, children};
 use crate::filter::watch;
 use crate::pg::error::raise_with;
+use crate::pg::names::string;
 
 pub struct Member {
     pub oid: Oid,
-    file: Oid,
+    /// None for a view, since its row does not show which tables it reads.
+    placement: Option<Placement>,
     /// The transaction that last changed its row in pg_class.
     changed_by: TransactionId,
+}
+
+/// What changes when other rows come to stand in a table's place.
+#[derive(PartialEq)]
+struct Placement {
+    file: Oid,
+    schema: Oid,
+    name: [c_char; pg_sys::NAMEDATALEN as usize],
+    is_partition: bool,
 }
 
 #[derive(Default)]
@@ -48,6 +60,11 @@ impl Family {
     }
 }
 
+/// The same of any locked relation.
+pub fn outran_snapshot(relation: Oid) -> bool {
+    Member::read(relation, std::ptr::null_mut()).is_some_and(|member| member.outran_snapshot())
+}
+
 impl Member {
     /// The table as a snapshot sees it, or with none, as it is now.
     fn read(oid: Oid, snapshot: pg_sys::Snapshot) -> Option<Member> {
@@ -60,10 +77,15 @@ impl Member {
             let index = pg_sys::ClassOidIndexId.into();
             let scan = pg_sys::systable_beginscan(catalog, index, true, snapshot, 1, &mut key);
             let row = pg_sys::systable_getnext(scan);
-            let member = (!row.is_null()).then(|| Member {
-                oid,
-                file: (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_class>(row)).relfilenode,
-                changed_by: pg_sys::HeapTupleHeaderGetXmin((*row).t_data),
+            let member = (!row.is_null()).then(|| {
+                let class = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_class>(row);
+                let placement = (class.relkind as u8 != pg_sys::RELKIND_VIEW).then_some(Placement {
+                    file: class.relfilenode,
+                    schema: class.relnamespace,
+                    name: class.relname.data,
+                    is_partition: class.relispartition,
+                });
+                Member { oid, placement, changed_by: pg_sys::HeapTupleHeaderGetXmin((*row).t_data) }
             });
             pg_sys::systable_endscan(scan);
             pg_sys::table_close(catalog, ACCESS_SHARE);
@@ -75,10 +97,28 @@ impl Member {
         // SAFETY: a look-up has an active snapshot.
         unsafe {
             let snapshot = pg_sys::GetActiveSnapshot();
+            if pg_sys::TransactionIdIsCurrentTransactionId(self.changed_by) {
+                self.refuse_own_rewrite(snapshot);
+                return false;
+            }
             pg_sys::XactIsoLevel < pg_sys::XACT_REPEATABLE_READ as i32
                 && pg_sys::XidInMVCCSnapshot(self.changed_by, snapshot)
-                && !pg_sys::TransactionIdIsCurrentTransactionId(self.changed_by)
-                && Member::read(self.oid, snapshot).is_none_or(|then| then.file != self.file)
+                && Member::read(self.oid, snapshot)
+                    .is_none_or(|then| then.placement.is_none() || then.placement != self.placement)
+        }
+    }
+
+    /// A plain query's open cursor would have stopped the rewrite. Now the rows that it should see are gone.
+    fn refuse_own_rewrite(&self, snapshot: pg_sys::Snapshot) {
+        let then = Member::read(self.oid, snapshot).and_then(|then| then.placement);
+        if then.zip(self.placement.as_ref()).is_some_and(|(then, now)| then.file != now.file) {
+            // SAFETY: it returns a C string or null.
+            let name = unsafe { string(pg_sys::get_rel_name(self.oid)) };
+            raise_with(
+                PgSqlErrorCode::ERRCODE_OBJECT_IN_USE,
+                format!("this transaction rewrote or truncated table \"{name}\" after the look-up's query began"),
+                "Finish the query or close its cursor before changing the table.",
+            );
         }
     }
 }

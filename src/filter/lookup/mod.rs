@@ -127,6 +127,7 @@ impl Prepared {
             let reader = Reader::open(&coverage.indexes, full_xmin().filter(|_| is_usable)?);
             reader.filter(|_| question.is_current())
         });
+        let is_snapshot_outrun = reader.is_none() && question.others_outran_snapshot() || is_snapshot_outrun;
         // Compiling a probe checks the role's right to the functions in it.
         let probe = earlier
             .filter(|old| Rc::ptr_eq(&old.question, &question) && old.moment.role == moment.role)

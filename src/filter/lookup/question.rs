@@ -8,7 +8,7 @@ use std::rc::Rc;
 use pgrx::pg_sys::{self, Oid};
 
 use super::definition::Definition;
-use super::family::Family;
+use super::family::{Family, outran_snapshot};
 use super::subject::Subject;
 use super::table::TableQuery;
 use crate::filter::keys::KeyHasher;
@@ -43,6 +43,8 @@ pub struct Question {
     /// The value of `watch::catalog` before any of this was read.
     catalog: u64,
     schema: Oid,
+    /// A view or a policy can read other tables than the family's.
+    may_read_others: bool,
     columns: Vec<i16>,
     _memory: Arena,
 }
@@ -84,6 +86,11 @@ impl Question {
         self.catalog == watch::catalog()
     }
 
+    /// Locks the tables behind a view or a policy, and tells if one is newer than the active snapshot.
+    pub fn others_outran_snapshot(&self) -> bool {
+        self.may_read_others && self.query.relations().into_iter().any(outran_snapshot)
+    }
+
     fn lock(&self) {
         let indexes = self.coverage.iter().flat_map(|coverage| &coverage.indexes);
         for &oid in self.family.members.iter().map(|table| &table.oid).chain(indexes) {
@@ -113,6 +120,7 @@ impl Question {
             coverage: Coverage::find(&definition, &family, &memory),
             family,
             schema: table.class().relnamespace,
+            may_read_others: table.kind() == pg_sys::RELKIND_VIEW || table.class().relrowsecurity,
             columns: definition.columns(),
             definition,
             catalog,
@@ -139,6 +147,9 @@ impl Question {
 
 impl Coverage {
     fn find(definition: &Definition, family: &Family, memory: &Arena) -> Option<Coverage> {
+        if may_be_hypertable(family) {
+            return None;
+        }
         let tables = family.members.iter().map(|table| Relation::locked(table.oid));
         let with_rows = tables.filter(|table| table.kind() != pg_sys::RELKIND_PARTITIONED_TABLE);
         let indexes: Vec<Oid> = with_rows.map(|table| filter_on(&table, definition)).collect::<Option<_>>()?;
@@ -147,6 +158,15 @@ impl Coverage {
         let hasher = RefCell::new(unsafe { KeyHasher::new(first.0, memory.0) });
         Some(Coverage { indexes, hasher })
     }
+}
+
+/// TimescaleDB moves the rows of a compressed chunk, an inheritance child, out of it and its indexes.
+fn may_be_hypertable(family: &Family) -> bool {
+    // SAFETY: the name is a C string.
+    let is_installed = || unsafe { pg_sys::get_extension_oid(c"timescaledb".as_ptr(), true) } != Oid::INVALID;
+    family.members.len() > 1
+        && Relation::locked(family.members[0].oid).kind() != pg_sys::RELKIND_PARTITIONED_TABLE
+        && is_installed()
 }
 
 /// A valid filter that holds the keys of this one table.

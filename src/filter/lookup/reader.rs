@@ -61,8 +61,12 @@ impl Reader {
                 if pages == 0 || self.probes < u64::from(stage.pages) * PROBES_PER_COPY {
                     break;
                 }
-                let copy = with_storage(filter.index, |storage| copy(storage, &filter.meta, stage, pages));
-                filter.copies.push(copy);
+                // A failed allocation would end the process, and the copy is only for speed.
+                let mut slots = Vec::new();
+                if slots.try_reserve_exact(pages * SLOTS).is_ok() {
+                    with_storage(filter.index, |storage| copy(storage, &filter.meta, stage, pages, &mut slots));
+                }
+                filter.copies.push(slots);
                 self.spare_pages -= pages;
             }
         }
@@ -82,14 +86,12 @@ impl Filter {
     }
 }
 
-fn copy(storage: Storage, meta: &Meta, stage: &Stage, pages: usize) -> Vec<Block> {
-    let mut slots = Vec::with_capacity(pages * SLOTS);
+fn copy(storage: Storage, meta: &Meta, stage: &Stage, pages: usize, slots: &mut Vec<Block>) {
     for block in (stage.first_block..).take(pages) {
         pgrx::check_for_interrupts!();
         let page = storage.share(meta.seal(block));
         slots.extend((0..SLOTS).map(|slot| *page.slot(slot)));
     }
-    slots
 }
 
 /// A function is not told when its query ends, so it cannot keep a relation open between calls.

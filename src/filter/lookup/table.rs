@@ -76,6 +76,20 @@ impl TableQuery {
         }
     }
 
+    /// Locks and lists all that the query reads, through any views and policies.
+    pub fn relations(&self) -> Vec<Oid> {
+        // SAFETY: the plan is one saved statement, whose generic plan is read before it is released.
+        unsafe {
+            pg_sys::SPI_connect();
+            let generic = pg_sys::SPI_plan_get_cached_plan(*self.plan.get_or_init(|| self.prepare()));
+            let statements = pointers::<pg_sys::PlannedStmt>((*generic).stmt_list);
+            let relations = statements.iter().flat_map(|&statement| oids((*statement).relationOids)).collect();
+            pg_sys::ReleaseCachedPlan(generic, pg_sys::CurrentResourceOwner);
+            pg_sys::SPI_finish();
+            relations
+        }
+    }
+
     fn prepare(&self) -> pg_sys::SPIPlanPtr {
         let splice = std::ptr::from_ref(&*self.splice).cast_mut().cast();
         // SAFETY: SPI is connected, and the splice outlives the plan.
