@@ -1,7 +1,8 @@
 //! What a SketchScan must do, read from the expressions that it gives and the conditions that it tests.
 //! The planner reads them to learn whether it can do the work, and the executor to do it.
 
-use super::nodes::{downcast, items};
+use super::nodes::downcast;
+use crate::pg::list::pointers;
 use pgrx::pg_sys::{self, List, Node, NodeTag, Oid};
 use sketch_core::hll::{UNSET, check_precision};
 use std::ops::RangeInclusive;
@@ -79,9 +80,9 @@ impl Job {
     pub unsafe fn read(targets: *mut List, clauses: *mut List) -> Option<Self> {
         // SAFETY: by this function's contract.
         unsafe {
-            let reader = Reader { targets: items(targets) };
+            let reader = Reader { targets: pointers(targets) };
             let outputs = reader.targets.iter().map(|&target| reader.output(&*target)).collect::<Option<Vec<_>>>()?;
-            let conditions = items(clauses).iter().map(|&clause| reader.condition(clause)).collect::<Option<_>>()?;
+            let conditions = pointers(clauses).iter().map(|&clause| reader.condition(clause)).collect::<Option<_>>()?;
             let keys = outputs.iter().filter(|output| matches!(output, Output::Key(_))).count();
             let has_sketch = outputs.iter().any(|output| matches!(output, Output::Sketch(_)));
             (has_sketch && keys <= MOST_KEYS).then_some(Self { outputs, conditions })
@@ -130,8 +131,10 @@ impl Reader<'_> {
             if aggregate.aggfnoid.to_u32() == pg_sys::F_COUNT_ {
                 return Some(Output::Count);
             }
-            let arguments: Vec<*mut Node> =
-                items::<pg_sys::TargetEntry>(aggregate.args).iter().map(|&argument| (*argument).expr.cast()).collect();
+            let arguments: Vec<*mut Node> = pointers::<pg_sys::TargetEntry>(aggregate.args)
+                .iter()
+                .map(|&argument| (*argument).expr.cast())
+                .collect();
             let (&value, parameters) = arguments.split_first().filter(|_| adds_to_hll(aggregate.aggfnoid))?;
             let precision = match *parameters {
                 [] => UNSET,
@@ -155,7 +158,7 @@ impl Reader<'_> {
                 return Some(Condition::IsNull { column: self.column(test.arg.cast())?, wanted });
             }
             let operation = downcast::<pg_sys::OpExpr>(clause, NodeTag::T_OpExpr)?;
-            let &[left, right] = items::<Node>(operation.args) else { return None };
+            let &[left, right] = pointers::<Node>(operation.args) else { return None };
             let types = [left, right].map(|side| pg_sys::exprType(side));
             if !(types.into_iter().all(is_integer) || types[0] == types[1] && is_integer_like(types[0])) {
                 return None;

@@ -2,15 +2,6 @@
 
 use pgrx::pg_sys::{self, List, Node, NodeTag};
 
-/// The members of a list of pointers.
-///
-/// # Safety
-/// `list` is null, or a list of `T` that outlives `'a`.
-pub unsafe fn items<'a, T>(list: *const List) -> &'a [*mut T] {
-    // SAFETY: a cell is a union as wide as a pointer.
-    unsafe { list.as_ref().map_or(&[], |list| std::slice::from_raw_parts(list.elements.cast(), list.length as usize)) }
-}
-
 pub fn list_of<T>(items: impl IntoIterator<Item = *mut T>) -> *mut List {
     // SAFETY: null is the empty list.
     items.into_iter().fold(std::ptr::null_mut(), |list, item| unsafe { pg_sys::lappend(list, item.cast()) })

@@ -1,7 +1,8 @@
 //! Offers the planner an aggregate over SketchScans wherever its own best way to the rows is to read them all.
 
 use super::job::Job;
-use super::nodes::{downcast, items, list_of};
+use super::nodes::{downcast, list_of};
+use crate::pg::list::pointers;
 use crate::pg::memory::{Context, hash_memory_limit};
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, AggSplit, AggStrategy, List, Node, NodeTag, Path, PathTarget, PlannerInfo, RelOptInfo};
@@ -83,7 +84,7 @@ impl Aggregation {
             }
 
             let partial = pg_sys::create_empty_pathtarget();
-            for &clause in items::<pg_sys::SortGroupClause>(query.groupClause) {
+            for &clause in pointers::<pg_sys::SortGroupClause>(query.groupClause) {
                 let key = pg_sys::get_sortgroupclause_expr(clause, (*root).processed_tlist);
                 if (*clause).eqop
                     != (*pg_sys::lookup_type_cache(pg_sys::exprType(key), pg_sys::TYPECACHE_EQ_OPR as i32)).eq_opr
@@ -98,7 +99,7 @@ impl Aggregation {
             let wanted = list_of([(*(*output).reltarget).exprs.cast(), extra.havingQual]);
             let flags =
                 pg_sys::PVC_INCLUDE_AGGREGATES | pg_sys::PVC_RECURSE_WINDOWFUNCS | pg_sys::PVC_INCLUDE_PLACEHOLDERS;
-            for &part in items::<Node>(pg_sys::pull_var_clause(wanted.cast(), flags as i32)) {
+            for &part in pointers::<Node>(pg_sys::pull_var_clause(wanted.cast(), flags as i32)) {
                 if let Some(aggregate) = downcast::<pg_sys::Aggref>(part, NodeTag::T_Aggref) {
                     let aggregate = &raw mut *Context::current().keep(*aggregate);
                     pg_sys::mark_partial_aggref(aggregate, AggSplit::AGGSPLIT_INITIAL_SERIAL);
@@ -120,12 +121,12 @@ impl Aggregation {
                 !matches!((*unprojected(path)).type_, NodeTag::T_GatherPath | NodeTag::T_GatherMergePath)
             };
             if let Some(scans) =
-                items((*self.input).pathlist).iter().find(is_serial).and_then(|&path| self.scans_for(path))
+                pointers((*self.input).pathlist).iter().find(is_serial).and_then(|&path| self.scans_for(path))
             {
                 self.finish(scans);
             }
             let shared =
-                items::<Path>((*self.input).partial_pathlist).first().filter(|_| (*self.output).consider_parallel);
+                pointers::<Path>((*self.input).partial_pathlist).first().filter(|_| (*self.output).consider_parallel);
             if let Some(scans) = shared.and_then(|&path| self.scans_for(path)) {
                 let mut rows = (*scans).rows * f64::from((*scans).parallel_workers);
                 self.finish(
@@ -177,7 +178,7 @@ impl Aggregation {
             let mut copy = Path { pathtarget, pathkeys: null_mut(), ..*path };
 
             if let Some(append) = downcast::<pg_sys::AppendPath>(path.cast(), NodeTag::T_AppendPath) {
-                let before = items::<Path>(append.subpaths);
+                let before = pointers::<Path>(append.subpaths);
                 let after = before.iter().map(|&child| self.scans_for(child)).collect::<Option<Vec<_>>>()?;
                 let cost = |paths: &[*mut Path]| paths.iter().map(|&path| (*path).total_cost).sum::<f64>();
                 copy.total_cost *= cost(&after) / cost(before).max(f64::MIN_POSITIVE);
@@ -253,10 +254,10 @@ unsafe extern "C-unwind" fn plan(
         // The conditions stay in the plan's own list, where EXPLAIN shows them, so their columns must be listed too.
         scan.scan.plan.qual = pg_sys::extract_actual_clauses(clauses, false);
         let outputs = pg_sys::make_tlist_from_pathtarget((*path).path.pathtarget);
-        let given = items::<Node>(outputs).len();
+        let given = pointers::<Node>(outputs).len();
         scan.custom_scan_tlist =
             pg_sys::add_to_flat_tlist(outputs, pg_sys::pull_var_clause(scan.scan.plan.qual.cast(), 0));
-        for &unused in &items::<pg_sys::TargetEntry>(scan.custom_scan_tlist)[given..] {
+        for &unused in &pointers::<pg_sys::TargetEntry>(scan.custom_scan_tlist)[given..] {
             (*unused).resjunk = true;
         }
     }
