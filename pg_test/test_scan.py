@@ -14,7 +14,8 @@ ROWS = """
     SELECT nullif(n % 3001 - 1500, 7), repeat('g', n % 150), nullif(n % 11 - 5, 0),
            CASE WHEN n % 13 = 0 THEN NULL
                 WHEN n % 997 = 0 THEN repeat('compressed', 1000 + n % 2)
-                WHEN n % 991 = 0 THEN (SELECT string_agg(md5((n % 3 * 1000 + g)::text), '') FROM generate_series(1, 200) g)
+                WHEN n % 991 = 0
+                    THEN (SELECT string_agg(md5((n % 3 * 1000 + g)::text), '') FROM generate_series(1, 200) g)
                 ELSE repeat('n', n % 140) || n % 700 END,
            CASE WHEN n % 101 > 0 THEN timestamptz '1999-12-31' + n * interval '13 seconds' END,
            n % 2 = 0, n % 50, nullif(n % 37, 3), n % 90 / 4.0

@@ -55,7 +55,8 @@ def test_every_flipped_bit_and_truncation_is_refused(db, kind):
         EXCEPTION WHEN OTHERS THEN RETURN SQLSTATE; END $$
     """)
     values = f"(SELECT {kind}::bytea AS b FROM sketches WHERE size <= 100) v"
-    flips = f"SELECT DISTINCT refusal(set_bit(b, n, 1 - get_bit(b, n))) FROM {values}, generate_series(0, bit_length(b) - 1) n"
+    bits = "generate_series(0, bit_length(b) - 1) n"
+    flips = f"SELECT DISTINCT refusal(set_bit(b, n, 1 - get_bit(b, n))) FROM {values}, {bits}"
     cuts = f"SELECT DISTINCT refusal(substr(b, 1, n)) FROM {values}, generate_series(0, length(b) - 1) n"
     assert (sorted(db.column(flips)), db.column(cuts)) == (["22P03", "XX001"], ["22P03"])
 

@@ -8,7 +8,8 @@ def test_bounds_hold_and_frequent_values_are_listed(db, workers):
     db.run(f"""
         SELECT setseed(0.5);
         CREATE TABLE searches AS
-        SELECT n % 20 AS part, 'word ' || floor(exp(random() * 10)) AS word, n % 5 AS weight FROM generate_series(1, 100000) n;
+        SELECT n % 20 AS part, 'word ' || floor(exp(random() * 10)) AS word, n % 5 AS weight
+        FROM generate_series(1, 100000) n;
         ANALYZE; SET parallel_setup_cost = 0; SET min_parallel_table_scan_size = 0;
         SET max_parallel_workers_per_gather = {workers};
         CREATE TABLE summaries AS SELECT topk_add_agg(word, 100, weight) AS t FROM searches;

@@ -12,7 +12,8 @@ def run(bench: Bench) -> None:
     bench.at_most("overlap of two dense sketches", bench.time(pairs)[0] / (days - 1), 1, "ms")
 
     def sliding(merge: str, table: str, rows: int) -> str:
-        return f"SELECT count(s) FROM (SELECT {merge}(sketch) OVER (ORDER BY day ROWS {rows - 1} PRECEDING) s FROM {table}) w"
+        frame = f"ORDER BY day ROWS {rows - 1} PRECEDING"
+        return f"SELECT count(s) FROM (SELECT {merge}(sketch) OVER ({frame}) AS s FROM {table}) frames"
 
     ours, wide, peer = bench.time(
         sliding("hll_merge_agg", "days", 30),

@@ -79,7 +79,7 @@ def reading(table: str, files: str) -> list[Case]:
     fresh = f"hll_add(hll_empty({SKETCHES[table][0]}), {{int}}(-key))"
     for work, statement in {
         "single-row UPDATE": f"UPDATE {table} SET h = hll_add(h, {{int}}(-key)) WHERE n = key",
-        "upsert": f"INSERT INTO {table} VALUES (key, {fresh}) ON CONFLICT (n) DO UPDATE SET h = {table}.h || excluded.h",
+        "upsert": f"INSERT INTO {table} AS t VALUES (key, {fresh}) ON CONFLICT (n) DO UPDATE SET h = t.h || excluded.h",
     }.items():
         loop = f"DECLARE key bigint; BEGIN FOR key IN SELECT n FROM {table} LOOP {statement}; END LOOP; END"
         cases.append(Case(f"{work}, {table}", f"DO $$ {loop} $$"))

@@ -34,7 +34,8 @@ def run(bench: Bench) -> None:
         print(f"Skipped the retail row: set RETAIL_DATA to the file, which is not at {retail.DATA}")
         return
     retail.load(bench.db)
-    total = 'SELECT sum(n) FROM (SELECT pg_column_size({}) AS n FROM retail_lines GROUP BY "InvoiceDate"::date, "Country") g'
+    groups = 'FROM retail_lines GROUP BY "InvoiceDate"::date, "Country"'
+    total = f"SELECT sum(n) FROM (SELECT pg_column_size({{}}) AS n {groups}) sizes"
     peer_sketch = 'peer.hll_send(peer.hll_add_agg(peer.hll_hash_text("StockCode"), 14))'
     beside = f"postgresql-hll {bench.db.value(total.format(peer_sketch)):,} bytes"
     ours = bench.db.value(total.format('hll_add_agg("StockCode")::bytea'))

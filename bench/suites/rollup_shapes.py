@@ -36,7 +36,8 @@ def measure(bench: Bench, shape: Shape) -> dict[str, float]:
 
     times = {"create": once("SELECT sketch.create_rollup('visits', 'events', 'at', '{user_id}', '{tenant}')")}
     times["load"] = once(f"""
-        INSERT INTO events SELECT {START} + n * interval '{shape.days * 86400 / rows} s', abs(hashint8(n) % {shape.tenants}), n
+        INSERT INTO events
+        SELECT {START} + n * interval '{shape.days * 86400 / rows} s', abs(hashint8(n) % {shape.tenants}), n
         FROM generate_series(0::bigint, {rows - 1}) n
     """)
     bench.db.run("VACUUM ANALYZE events")
