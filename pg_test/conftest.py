@@ -38,3 +38,9 @@ def new_cluster(installation, cluster):
     yield installation.cluster
     for made in [made for made in installation.clusters if made not in before]:
         made.remove()
+
+
+@pytest.fixture
+def icu(db):
+    if not db.value("SELECT EXISTS (SELECT FROM pg_collation WHERE collprovider = 'i' AND collname = 'und-x-icu')"):
+        pytest.skip("this PostgreSQL was built without ICU")

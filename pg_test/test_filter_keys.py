@@ -64,7 +64,7 @@ def test_citext_ignores_case_even_off_the_search_path(db):
     assert db.value("SELECT username_exists('JOHN')")
 
 
-def test_filter_with_a_stricter_collation_than_its_column_is_not_used(db):
+def test_filter_with_a_stricter_collation_than_its_column_is_not_used(db, icu):
     db.run("CREATE COLLATION anycase (provider = icu, locale = 'und-u-ks-level2', deterministic = false)")
     db.run("CREATE TABLE users (username text COLLATE anycase); INSERT INTO users VALUES ('John')")
     db.run('CREATE INDEX exact ON users USING bloom_filter (username COLLATE "C")')

@@ -184,7 +184,7 @@ def test_what_cannot_be_counted_is_refused_by_name(db, value, says):
     db.fails("22000", f"SELECT approx_count_distinct({value})", says=says)
 
 
-def test_a_nondeterministic_collation_is_refused(db):
+def test_a_nondeterministic_collation_is_refused(db, icu):
     if not db.value("SELECT EXISTS (SELECT FROM pg_collation WHERE collprovider = 'i')"):
         pytest.skip("this PostgreSQL has no ICU")
     db.run("CREATE COLLATION loose (provider = icu, locale = 'und-u-ks-level2', deterministic = false)")
