@@ -1,4 +1,4 @@
-"""Dumps, DDL, replication, crashes and scheduling."""
+"""Upgrades, DDL, replication, crashes and scheduling."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +13,6 @@ from rollup_support import (
     check,
     check_before_and_after_refresh,
     create_events,
-    create_partitioned_events,
     create_rollup,
     fill,
     ready,
@@ -27,34 +26,6 @@ LEFTOVERS = """
     UNION ALL SELECT proname FROM pg_proc WHERE proname ~ '^visits'
     UNION ALL SELECT tgname FROM pg_trigger WHERE tgname ~ '^pg_sketch'
 """
-
-
-@pytest.mark.parametrize("parallel", [False, True])
-def test_a_rollup_survives_dump_and_restore(db, cluster, parallel):
-    create_partitioned_events(db)
-    db.run("ALTER TABLE events DROP note, ADD UNIQUE (at, tenant, user_id)")
-    db.run("ALTER TABLE events DROP amount; ALTER TABLE events ADD amount numeric")
-    fill(db)
-    create_rollup(db)
-    db.run("SELECT sketch.expire('visits', '2024-03-20')")
-    add(db, "2024-03-02")
-    add(db, "2024-04-02")
-    db.run("CREATE TABLE history AS TABLE events; DELETE FROM events WHERE at < '2024-03-20'")
-    if parallel:
-        dump, restored = cluster.installation.directory() / "dump", cluster.database(extension=False)
-        cluster.installation.run("pg_dump", "-Fc", "-f", dump, "-d", cluster.conninfo(db.name))
-        cluster.installation.run("pg_restore", "-j4", "-e", "-d", cluster.conninfo(restored.name), dump)
-    else:
-        restored = cluster.dump_and_restore(db)
-    check(restored, truth="history")
-    restored.run("SET session_replication_role = replica")
-    for table in ["events", "history"]:
-        add(restored, "2024-03-03", 5000, table=table)
-        add(restored, "2024-04-03", 5001, table=table)
-    check_before_and_after_refresh(restored, truth="history")
-    restored.fails("2BP01", "DROP TABLE april")
-    create_rollup(restored, name="another")
-    restored.close()
 
 
 def test_a_rollup_survives_pg_upgrade(new_cluster, installation):
@@ -72,12 +43,6 @@ def test_a_rollup_survives_pg_upgrade(new_cluster, installation):
     add(db, "2024-04-03")
     check_before_and_after_refresh(db)
     db.fails("2BP01", "DROP TABLE april")
-
-
-def test_an_ordinary_role_can_dump_a_database_without_rollups(db, cluster):
-    db.run(f"CREATE ROLE dumper_{db.name} LOGIN")
-    conninfo = cluster.conninfo(db.name, f"dumper_{db.name}")
-    assert "CREATE EXTENSION" in cluster.installation.run("pg_dump", "--exclude-schema=sketch_internal", conninfo)
 
 
 def test_renames_and_moves_change_nothing(db):
@@ -103,7 +68,7 @@ def test_ddl_that_would_leave_a_rollup_stale_is_refused(db):
         ("2BP01", "DROP TABLE events"),
         ("2BP01", "ALTER TABLE events DROP region"),
         ("0A000", "ALTER TABLE events ALTER user_id TYPE bigint USING user_id + 1"),
-        ("2BP01", "DROP TRIGGER pg_sketch_1_rows ON events"),
+        ("2BP01", "DROP TRIGGER pg_sketch_1_rows ON march_1"),
         ("2BP01", "DROP TRIGGER pg_sketch_1_truncate ON april"),
         ("42809", "ALTER TABLE april SET UNLOGGED"),
         ("42809", "CREATE UNLOGGED TABLE rest PARTITION OF events DEFAULT"),

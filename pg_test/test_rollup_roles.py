@@ -87,7 +87,7 @@ def test_default_privileges_and_read_all_data_reach_nothing(db, owner, other):
         grantor.run(f"ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO {name(other)}")
     ready(owner).run("ALTER TABLE events ENABLE ROW LEVEL SECURITY; SELECT sketch.expire('visits', '2024-03-20')")
     add(owner, "2024-03-02")
-    private = db.column("""SELECT oid::regclass::text FROM pg_class WHERE relkind IN ('r', 'v')
+    private = db.column("""SELECT oid::regclass::text FROM pg_class WHERE relkind IN ('r', 'v') AND relname <> 'catalog'
                            AND relnamespace::regnamespace::text IN ('sketch_store', 'sketch_internal')""")
     assert len(private) > 15
     for relation in private:
@@ -96,6 +96,9 @@ def test_default_privileges_and_read_all_data_reach_nothing(db, owner, other):
     assert [relation for relation in private if other.rows(f"TABLE {relation}")] == []
     assert_sees_nothing(other)
     other.fails("42501", "SELECT sketch_internal.find_rollup('visits')")
+    other.fails("42501", "SELECT sketch_store.dump_catalog()")
+    other.fails("42501", "INSERT INTO sketch_store.catalog VALUES ('rollup_id_seq', '7')")
+    assert other.rows("TABLE sketch_store.catalog") == []
 
 
 def test_expressions_run_as_the_owner_whoever_calls(db, owner):

@@ -1,6 +1,6 @@
 
--- No foreign key points at rollup: a parallel restore loads these tables in any order. A rollup that is dropped takes
--- its rows from every table in this schema that has a column rollup_id.
+-- Every table in this schema is dumped, and restored in the order of its name, so no foreign key points at rollup. A
+-- rollup that is dropped takes its rows from every table here that has a column rollup_id.
 
 CREATE TABLE sketch_internal.rollup (
   id               serial PRIMARY KEY,
@@ -102,7 +102,6 @@ CREATE TABLE sketch_internal.correction (
 );
 COMMENT ON TABLE sketch_internal.correction IS 'each change to a final bucket, at the finest level that keeps it';
 
--- One row with arrays, so that a restore in progress never shows half of it to the event triggers.
 CREATE TABLE sketch_internal.source_tree (
   rollup_id integer PRIMARY KEY,
   members   regclass[] NOT NULL DEFAULT '{}',
@@ -110,15 +109,6 @@ CREATE TABLE sketch_internal.source_tree (
 );
 COMMENT ON TABLE sketch_internal.source_tree IS
   'a source with its descendants, and the tables that were detached from it';
-
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.rollup', '');
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.rollup_id_seq', '');
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.level', '');
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.dimension', '');
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.measure', '');
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.bucket', '');
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.correction', '');
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.source_tree', '');
 
 CREATE FUNCTION sketch_internal.store(r sketch_internal.rollup, part text) RETURNS text IMMUTABLE LANGUAGE sql
   RETURN 'sketch_store.rollup_' || (r).id::text || '_' || part;

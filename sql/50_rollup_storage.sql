@@ -178,25 +178,27 @@ CREATE FUNCTION sketch_internal.objects(r sketch_internal.rollup)
 BEGIN
   RETURN QUERY
   WITH stored AS (
-    SELECT oid, relkind, reltype FROM pg_class
+    SELECT oid, relkind, reltype, relowner FROM pg_class
     WHERE relnamespace = 'sketch_store'::regnamespace AND relkind IN ('r', 'v')
-        AND starts_with(relname, format('rollup_%s_', r.id)))
+      AND starts_with(relname, format('rollup_%s_', r.id))
+  ), readers AS NOT MATERIALIZED (
+    SELECT classid, objid FROM pg_depend
+    WHERE refclassid = 'pg_proc'::regclass
+      AND refobjid IN ('sketch_internal.read_level'::regproc, 'sketch_internal.read_between'::regproc)
+  )
   SELECT CASE relkind WHEN 'r' THEN 'TABLE' ELSE 'VIEW' END, oid::regclass::text, false FROM stored
   UNION
-  SELECT 'VIEW', w.ev_class::regclass::text, true
-  FROM stored JOIN pg_depend d
-      ON (d.refclassid, d.refobjid, d.classid) = ('pg_class'::regclass, stored.oid, 'pg_rewrite'::regclass)
-  JOIN pg_rewrite w ON w.oid = d.objid
-  WHERE EXISTS (SELECT FROM pg_depend calls
-      WHERE (calls.classid, calls.objid, calls.refclassid) = (d.classid, d.objid, 'pg_proc'::regclass)
-                                              AND calls.refobjid = 'sketch_internal.read_level'::regproc)
+  -- Another role's lookalike must never be handed to a new owner, with whose rights it would then run.
+  SELECT 'VIEW', v.oid::regclass::text, true
+  FROM stored JOIN pg_depend d ON (d.refclassid, d.refobjid) = ('pg_class'::regclass, stored.oid)
+  JOIN readers USING (classid, objid)
+  JOIN pg_rewrite w ON (w.tableoid, w.oid) = (d.classid, d.objid)
+  JOIN pg_class v ON v.oid = w.ev_class AND v.relkind = 'v' AND v.relowner = stored.relowner
   UNION
-  SELECT 'FUNCTION', d.objid::regprocedure::text, true
-  FROM stored JOIN pg_depend d
-      ON (d.refclassid, d.refobjid, d.classid) = ('pg_type'::regclass, stored.reltype, 'pg_proc'::regclass)
-  WHERE EXISTS (SELECT FROM pg_depend calls
-      WHERE (calls.classid, calls.objid, calls.refclassid) = (d.classid, d.objid, 'pg_proc'::regclass)
-                                              AND calls.refobjid = 'sketch_internal.read_between'::regproc);
+  SELECT 'FUNCTION', f.oid::regprocedure::text, true
+  FROM stored JOIN pg_depend d ON (d.refclassid, d.refobjid) = ('pg_type'::regclass, stored.reltype)
+  JOIN readers USING (classid, objid)
+  JOIN pg_proc f ON (f.tableoid, f.oid) = (d.classid, d.objid) AND f.proowner = stored.relowner;
 END $$;
 COMMENT ON FUNCTION sketch_internal.objects IS
   'the tables, views and function that make up a rollup, under their present names';
@@ -211,22 +213,31 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.hand_to_owner IS 'gives every object of a rollup to the owner of its source';
 
+CREATE FUNCTION sketch_internal.forget_rollup(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  catalog regclass;
+BEGIN
+  PERFORM sketch_internal.drop_triggers(r, members) FROM sketch_internal.source_tree WHERE rollup_id = r.id;
+  DELETE FROM sketch_internal.rollup WHERE id = r.id;
+  FOR catalog IN
+    SELECT c.oid FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = 'rollup_id'
+    WHERE c.relnamespace = 'sketch_internal'::regnamespace AND c.relkind = 'r'
+  LOOP
+    EXECUTE format('DELETE FROM %s WHERE rollup_id = %s', catalog, r.id);
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION sketch_internal.forget_rollup IS 'takes a rollup off its source and out of the catalog';
+
 CREATE FUNCTION sketch_internal.remove_rollup(r sketch_internal.rollup, cascade boolean) RETURNS void LANGUAGE plpgsql
   SET client_min_messages = warning AS $$
 DECLARE
   dropping text;
-  catalog regclass;
 BEGIN
-  PERFORM sketch_internal.drop_triggers(r, ARRAY(SELECT unnest(members) FROM sketch_internal.source_tree
-      WHERE rollup_id = r.id));
-  DELETE FROM sketch_internal.rollup WHERE id = r.id;
-  FOR catalog IN SELECT c.oid FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = 'rollup_id'
-                 WHERE c.relnamespace = 'sketch_internal'::regnamespace AND c.relkind = 'r' LOOP
-    EXECUTE format('DELETE FROM %s WHERE rollup_id = %s', catalog, r.id);
-  END LOOP;
-  FOR dropping IN SELECT format('DROP %s IF EXISTS %s', kind, string_agg(identity, ', '))
-      FROM sketch_internal.objects(r)
-                  GROUP BY kind ORDER BY array_position('{FUNCTION,VIEW,TABLE}', kind) LOOP
+  PERFORM sketch_internal.forget_rollup(r);
+  FOR dropping IN
+    SELECT format('DROP %s IF EXISTS %s', kind, string_agg(identity, ', ')) FROM sketch_internal.objects(r)
+    GROUP BY kind ORDER BY array_position('{FUNCTION,VIEW,TABLE}', kind)
+  LOOP
     EXECUTE dropping || CASE WHEN cascade THEN ' CASCADE' ELSE '' END;
   END LOOP;
 END $$;

@@ -72,7 +72,7 @@ CREATE FUNCTION sketch_internal.drop_triggers(r sketch_internal.rollup, relation
 DECLARE
   t pg_trigger;
 BEGIN
-  FOR t IN SELECT * FROM sketch_internal.triggers(r, relations) WHERE tgparentid = 0 LOOP
+  FOR t IN SELECT * FROM sketch_internal.triggers(r, relations) LOOP
     EXECUTE format('DROP TRIGGER %I ON %s', t.tgname, t.tgrelid::regclass);
   END LOOP;
 END $$;
@@ -99,23 +99,16 @@ CREATE FUNCTION sketch_internal.create_triggers(r sketch_internal.rollup, relati
 DECLARE
   call text := format('EXECUTE FUNCTION sketch_internal.capture(%L, %L, %L, %L)',
       VARIADIC sketch_internal.capture_arguments(r));
-  c pg_class;
-  t pg_trigger;
+  member regclass;
 BEGIN
-  FOR c IN SELECT * FROM pg_class WHERE oid = ANY (relations::oid[]) LOOP
-    -- A partition gets its row trigger from its parent.
-    IF c.oid = r.source OR NOT c.relispartition THEN
-      EXECUTE format('CREATE OR REPLACE TRIGGER pg_sketch_%s_rows AFTER INSERT OR UPDATE OR DELETE ON %s FOR EACH ROW '
-          '%s', r.id, c.oid::regclass, call);
-    END IF;
-    IF c.relkind = 'r' THEN
-      EXECUTE format('CREATE OR REPLACE TRIGGER pg_sketch_%s_truncate BEFORE TRUNCATE ON %s %s', r.id, c.oid::regclass,
-          call);
-    END IF;
-  END LOOP;
-  -- Citus will not move a table with such a trigger into shards, where the rollup would miss its writes.
-  FOR t IN SELECT * FROM sketch_internal.triggers(r, relations) WHERE tgparentid = 0 LOOP
-    EXECUTE format('ALTER TRIGGER %I ON %s DEPENDS ON EXTENSION pg_sketch', t.tgname, t.tgrelid::regclass);
+  -- A partitioned table gets none: a parallel restore would hand them down to partitions whose rows are yet to load.
+  FOR member IN SELECT oid FROM pg_class WHERE oid = ANY (relations::oid[]) AND relkind = 'r' LOOP
+    -- With the dependency, Citus will not move the table into shards, where the rollup would miss its writes.
+    EXECUTE format($sql$
+      CREATE OR REPLACE TRIGGER pg_sketch_%1$s_rows AFTER INSERT OR UPDATE OR DELETE ON %2$s FOR EACH ROW %3$s;
+      CREATE OR REPLACE TRIGGER pg_sketch_%1$s_truncate BEFORE TRUNCATE ON %2$s %3$s;
+      ALTER TRIGGER pg_sketch_%1$s_rows ON %2$s DEPENDS ON EXTENSION pg_sketch;
+      ALTER TRIGGER pg_sketch_%1$s_truncate ON %2$s DEPENDS ON EXTENSION pg_sketch $sql$, r.id, member, call);
   END LOOP;
   PERFORM sketch_internal.enable_triggers(r, relations);
 END $$;

@@ -44,8 +44,13 @@ BEGIN
   IF sketch_internal.called_by_extension() THEN
     RETURN;
   END IF;
-  FOR r IN SELECT * FROM sketch_internal.rollups_over(touched || ARRAY(SELECT inhparent::regclass FROM pg_inherits
-      WHERE inhrelid = ANY (touched::oid[]))) LOOP
+  -- A restore with --disable-triggers still has to fill the catalog.
+  IF to_regclass('sketch_store.catalog') = ANY (touched) THEN
+    ALTER TABLE sketch_store.catalog ENABLE ALWAYS TRIGGER restore_entry;
+  END IF;
+  FOR r IN SELECT * FROM sketch_internal.rollups_over(
+    touched || ARRAY(SELECT inhparent::regclass FROM pg_inherits WHERE inhrelid = ANY (touched::oid[]))
+  ) LOOP
     present := sketch_internal.descendants(ARRAY[r.source]);
     IF NOT EXISTS (SELECT FROM sketch_internal.source_tree t
         WHERE t.rollup_id = r.id AND ARRAY(SELECT unnest(t.members) ORDER BY 1) = present) THEN
@@ -74,6 +79,41 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.before_rewrite IS 'notes every bucket when a rewrite may change a counted column';
 
+CREATE FUNCTION sketch_internal.is_restoring() RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN sketch_internal.caller_search_path() = '' AND NOT current_setting('check_function_bodies')::boolean;
+END $$;
+COMMENT ON FUNCTION sketch_internal.is_restoring IS 'whether the caller has the settings that a dump starts with';
+
+CREATE FUNCTION sketch_internal.keep_triggers(r sketch_internal.rollup, stripped regclass[])
+  RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  unwatched regclass[] := ARRAY(
+    SELECT c.oid::regclass FROM pg_class c
+    WHERE c.oid = ANY (stripped::oid[]) AND c.oid = ANY (sketch_internal.descendants(ARRAY[r.source])::oid[])
+      AND c.relkind = 'r' AND (SELECT count(*) FROM sketch_internal.triggers(r, ARRAY[c.oid::regclass])) < 2);
+BEGIN
+  -- A restore with --clean drops triggers first, before it is known whether the rollup will go too.
+  IF sketch_internal.is_restoring() THEN
+    PERFORM sketch_internal.create_triggers(r, unwatched);
+  ELSIF unwatched <> '{}' THEN
+    RAISE dependent_objects_still_exist USING
+      MESSAGE = format('cannot drop a trigger on %s that rollup "%s" needs', unwatched[1], r.name),
+      HINT = format('Drop the rollup with sketch.drop_rollup(%L).', r.name);
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.keep_triggers IS 'refuses or undoes the drop of a trigger that a rollup needs';
+
+CREATE FUNCTION sketch_internal.rollups_losing(object_types text[]) RETURNS SETOF sketch_internal.rollup
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN QUERY SELECT * FROM sketch_internal.rollup r WHERE EXISTS (
+    SELECT FROM pg_event_trigger_dropped_objects()
+    WHERE object_type = ANY (object_types) AND address_names[1] = 'sketch_store'
+      AND starts_with(address_names[2], format('rollup_%s_', r.id)));
+END $$;
+COMMENT ON FUNCTION sketch_internal.rollups_losing IS 'the rollups of which the running statement drops a part';
+
 CREATE FUNCTION sketch_internal.after_drop() RETURNS event_trigger LANGUAGE sketch_definer AS $$
 DECLARE
   tables regclass[];
@@ -85,41 +125,37 @@ BEGIN
     RETURN;
   END IF;
   SELECT array_agg(objid::regclass) FILTER (WHERE object_type = 'table'),
-         array_agg(to_regclass(quote_ident(address_names[1]) || '.'
-             || quote_ident(address_names[2]))) FILTER (WHERE object_type = 'trigger' AND original)
+         array_agg(to_regclass(quote_ident(address_names[1]) || '.' || quote_ident(address_names[2])))
+           FILTER (WHERE object_type = 'trigger' AND original)
   INTO tables, stripped FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary;
 
-  FOR r IN SELECT * FROM sketch_internal.rollup known WHERE EXISTS (
-    SELECT FROM pg_event_trigger_dropped_objects() WHERE object_type IN ('table', 'view', 'table column')
-      AND address_names[1] = 'sketch_store' AND starts_with(address_names[2], format('rollup_%s_', known.id)))
-  LOOP
+  -- A restore with --clean drops every index before any table, and then each of the rollup's objects by name.
+  IF tg_tag = 'DROP INDEX' AND sketch_internal.is_restoring() THEN
+    PERFORM sketch_internal.forget_rollup(losing) FROM sketch_internal.rollups_losing('{index}') losing;
+  END IF;
+  FOR r IN SELECT * FROM sketch_internal.rollups_losing('{table,view,table column}') LOOP
     RAISE NOTICE 'drop cascades to rollup "%"', r.name;
     PERFORM sketch_internal.remove_rollup(r, cascade => true);
   END LOOP;
 
-  FOR r IN SELECT known.* FROM sketch_internal.rollup known JOIN sketch_internal.source_tree t ON t.rollup_id = known.id
-           WHERE t.members && (tables || stripped) OR t.departed && tables LOOP
+  FOR r IN
+    SELECT known.* FROM sketch_internal.rollup known JOIN sketch_internal.source_tree t ON t.rollup_id = known.id
+    WHERE t.members && (tables || stripped) OR t.departed && tables
+  LOOP
     -- Only DROP TABLE names its tables early enough to look inside them.
     SELECT object_identity INTO culprit FROM pg_event_trigger_dropped_objects(), sketch_internal.source_tree t
     WHERE t.rollup_id = r.id AND object_type = 'table' AND objid = ANY (t.members::oid[]) AND tg_tag <> 'DROP TABLE';
     IF FOUND THEN
       RAISE dependent_objects_still_exist USING
         MESSAGE = format('cannot drop table %s along with other objects, because rollup "%s" may count its rows',
-            culprit, r.name),
+                         culprit, r.name),
         HINT = 'Drop or detach the table itself first.';
     END IF;
-    SELECT c.oid::regclass INTO culprit FROM pg_class c
-    WHERE c.oid = ANY (stripped::oid[]) AND c.oid = ANY (sketch_internal.descendants(ARRAY[r.source])::oid[])
-      AND (SELECT count(*) FROM sketch_internal.triggers(r, ARRAY[c.oid::regclass])) < CASE c.relkind WHEN 'r' THEN 2
-          ELSE 1 END;
-    IF FOUND THEN
-      RAISE dependent_objects_still_exist USING
-        MESSAGE = format('cannot drop a trigger on %s that rollup "%s" needs', culprit, r.name),
-        HINT = format('Drop the rollup with sketch.drop_rollup(%L).', r.name);
-    END IF;
-    UPDATE sketch_internal.source_tree SET members = ARRAY(SELECT unnest(members) EXCEPT SELECT unnest(tables)),
-                                           departed = ARRAY(SELECT unnest(departed) EXCEPT SELECT unnest(tables))
-                                           WHERE rollup_id = r.id;
+    PERFORM sketch_internal.keep_triggers(r, stripped);
+    UPDATE sketch_internal.source_tree
+    SET members = ARRAY(SELECT unnest(members) EXCEPT SELECT unnest(tables)),
+        departed = ARRAY(SELECT unnest(departed) EXCEPT SELECT unnest(tables))
+    WHERE rollup_id = r.id;
   END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_internal.after_drop IS

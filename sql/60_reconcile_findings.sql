@@ -20,7 +20,6 @@ CREATE TABLE sketch_internal.group_check (
 CREATE INDEX group_check_bucket ON sketch_internal.group_check (rollup_id, level, starts);
 COMMENT ON TABLE sketch_internal.group_check IS
   'what the last check of each bucket found, by group and measure; a row without dimensions is about the whole bucket';
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.group_check', '');
 
 CREATE FUNCTION sketch_store.exact_count_step(internal, anycompatible) RETURNS internal
   IMMUTABLE PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_exact_count_step';

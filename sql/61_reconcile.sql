@@ -13,7 +13,6 @@ CREATE TABLE sketch_internal.bucket_check (
 CREATE INDEX bucket_check_mismatches ON sketch_internal.bucket_check (rollup_id) WHERE is_mismatch;
 COMMENT ON TABLE sketch_internal.bucket_check IS
   'the last check of each bucket; a mismatch stays open until a later check passes';
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.bucket_check', '');
 
 CREATE FUNCTION sketch_internal.open_mismatches(r sketch_internal.rollup)
   RETURNS TABLE (level integer, starts timestamptz, ends timestamptz, found_at timestamptz)

@@ -20,7 +20,6 @@ CREATE TABLE sketch_internal.drift (
   PRIMARY KEY (rollup_id, checked_at, level, measure)
 );
 COMMENT ON TABLE sketch_internal.drift IS 'a summary of each reconciliation, by level and sketch column';
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.drift', '');
 
 CREATE FUNCTION sketch_internal.measure_names(r sketch_internal.rollup)
   RETURNS TABLE (number integer, kind text, is_sketch boolean, name text, shown_as text) STABLE LANGUAGE plpgsql AS $$

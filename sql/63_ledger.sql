@@ -20,8 +20,6 @@ CREATE TABLE sketch_internal.ledger (
 );
 CREATE INDEX ledger_period ON sketch_internal.ledger (of_rollup, starts, ends);
 COMMENT ON TABLE sketch_internal.ledger IS 'certified counts; they outlive their rollup';
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.ledger', '');
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.ledger_id_seq', '');
 
 CREATE FUNCTION sketch_internal.refuse_change() RETURNS trigger LANGUAGE sketch_definer AS $$
 BEGIN

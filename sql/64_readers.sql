@@ -13,8 +13,6 @@ CREATE TABLE sketch_internal.reader (
 );
 COMMENT ON TABLE sketch_internal.reader IS
   'what sketch.grant_reader gave; sized_by lists the measures that min_group_size applies to';
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.reader',
-  'WHERE role IN (SELECT oid FROM pg_catalog.pg_roles)');
 
 -- Each reader also holds a grant on an empty view. So DROP ROLE is refused and DROP OWNED revokes, as for any grant,
 -- and a role that later gets the same OID inherits nothing.

@@ -9,7 +9,6 @@ CREATE TABLE sketch_internal.hash_key (
 );
 COMMENT ON TABLE sketch_internal.hash_key IS
   'the key for the events from a time up to that of the next key; events before the first are hashed without one';
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.hash_key', '');
 
 CREATE FUNCTION sketch_store.hash_key(rollup_id integer, starts timestamptz) RETURNS text
   STABLE PARALLEL RESTRICTED LANGUAGE sketch_definer AS $$

@@ -33,10 +33,6 @@ CREATE TABLE sketch_internal.erasure_bucket (
 );
 COMMENT ON TABLE sketch_internal.erasure_bucket IS 'the buckets that an erasure could not rebuild';
 
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.erasure', '');
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.erasure_id_seq', '');
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.erasure_bucket', '');
-
 CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON sketch_internal.erasure
   EXECUTE FUNCTION sketch_internal.refuse_change();
 COMMENT ON TRIGGER append_only ON sketch_internal.erasure IS 'evidence is never changed or removed';

@@ -37,9 +37,6 @@ CREATE TABLE sketch_internal.damage (
 );
 CREATE UNIQUE INDEX damage_unrepaired ON sketch_internal.damage (relation, place) WHERE closed_at IS NULL;
 COMMENT ON TABLE sketch_internal.damage IS 'each damaged value that a scrub has found, with its bytes and its fate';
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.damage',
-  'WHERE EXISTS (SELECT FROM pg_catalog.pg_class c WHERE c.oid = relation AND c.relpersistence <> ''t'')');
-SELECT pg_catalog.pg_extension_config_dump('sketch_internal.damage_id_seq', '');
 
 CREATE TYPE sketch.damage AS (
   relation regclass, index_name text, rollup text, level text, key jsonb, row_id tid, row_version xid,

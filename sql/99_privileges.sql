@@ -13,8 +13,8 @@ BEGIN
     FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang,
         aclexplode(coalesce(p.proacl, acldefault('f', p.proowner))) a
     WHERE p.pronamespace = 'sketch_internal'::regnamespace AND a.grantee <> p.proowner
-      -- Views call the first kind, and a new partition takes over the second.
-      AND l.lanname <> 'sketch_definer' AND p.oid <> 'sketch_internal.capture'::regproc
+      -- Views call these, which check their caller's rights.
+      AND l.lanname <> 'sketch_definer'
   LOOP
     EXECUTE format('REVOKE ALL ON ROUTINE %s FROM %s', routine.signature, routine.holder);
   END LOOP;
