@@ -112,6 +112,35 @@ def test_expressions_run_as_the_owner_whoever_calls(db, owner):
     assert db.value("SHOW search_path") == '"$user", public'
 
 
+def test_overloads_in_the_schema_of_the_extension_are_never_called(db, other):
+    for signature, result in [
+        ("hll_add_agg(bigint, integer)", "hll"),
+        ("hll_add_agg(sketch_hash, integer)", "hll"),
+        ("hll_add(hll, sketch_hash)", "hll"),
+        ("topk_add_agg(text, integer)", "topk"),
+        ("topk_items(topk, text)", "text"),
+        ("sketch_keyed(bigint, text)", "sketch_hash"),
+        ("sketch_keyed(integer, text)", "sketch_hash"),
+        ("hll_compare(hll, bigint, numeric)", "text"),
+    ]:
+        other.run(f"CREATE FUNCTION {signature} RETURNS {result} LANGUAGE plpgsql AS $$BEGIN RAISE 'called'; END$$")
+    ready(db, levels="{1 day}", topk_columns="{region}").run("""
+        SELECT sketch.top_values('visits', 'region', n => 1); SELECT sketch.rotate_key('visits');
+        SELECT sketch.reconcile('visits', 1); SELECT sketch.erase('visits', 'user_id', 7)
+    """)
+    assert db.value("SELECT sketch.count_distinct('visits', 'user_id')") == 399
+
+
+def test_a_lookalike_view_is_not_handed_to_a_new_owner(db, owner, other):
+    ready(owner)
+    db.run(f"GRANT pg_read_all_data TO {name(other)}")
+    other.run("""CREATE VIEW mine AS SELECT m1 FROM sketch_store.rollup_1_level_1
+                 WHERE true OR EXISTS (SELECT FROM sketch_internal.read_level('visits', 1, true) live(n int))""")
+    db.run("ALTER TABLE events OWNER TO postgres")
+    assert db.value("SELECT viewowner FROM pg_views WHERE viewname = 'mine'") == name(other)
+    assert db.value("SELECT viewowner FROM pg_views WHERE viewname = 'visits_1_day'") == "postgres"
+
+
 def test_a_security_definer_function_reads_with_the_rights_of_its_owner(db, owner, other):
     ready(owner)
     for role, function in [(owner, "allowed"), (other, "denied")]:

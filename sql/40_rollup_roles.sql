@@ -93,3 +93,23 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.protect_table IS
   'hides a new table from default privileges and pg_read_all_data, and makes it fit for a publication';
+
+-- A role that can create in the extension's schema could overload a call that takes any type, and so run as a
+-- rollup's owner. Rollups call these twins; every other call into that schema gives its exact argument types.
+CREATE AGGREGATE sketch_store.hll_add_agg(value anycompatible, log2m integer) (
+  STYPE = internal, SSPACE = 2048, SFUNC = hll_add_step, FINALFUNC = hll_finish,
+  COMBINEFUNC = hll_combine, SERIALFUNC = hll_serialize, DESERIALFUNC = hll_deserialize, PARALLEL = SAFE);
+COMMENT ON AGGREGATE sketch_store.hll_add_agg(anycompatible, integer) IS 'hll_add_agg, where no one can overload it';
+
+CREATE AGGREGATE sketch_store.topk_add_agg(value anycompatible, k integer) (
+  STYPE = internal, SSPACE = 65536, SFUNC = topk_add_step, FINALFUNC = topk_finish,
+  COMBINEFUNC = topk_combine, SERIALFUNC = topk_serialize, DESERIALFUNC = topk_deserialize, PARALLEL = SAFE);
+COMMENT ON AGGREGATE sketch_store.topk_add_agg(anycompatible, integer) IS 'topk_add_agg, where no one can overload it';
+
+CREATE FUNCTION sketch_store.hll_add(sketch hll, value anycompatible) RETURNS hll
+  IMMUTABLE PARALLEL SAFE COST 100 LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_hll_add';
+COMMENT ON FUNCTION sketch_store.hll_add IS 'hll_add, where no one can overload it';
+
+CREATE FUNCTION sketch_store.sketch_keyed(value anycompatible, key text) RETURNS sketch_hash
+  IMMUTABLE PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_keyed';
+COMMENT ON FUNCTION sketch_store.sketch_keyed IS 'sketch_keyed, where no one can overload it';

@@ -59,8 +59,8 @@ INSERT INTO sketch_internal.measure_kind VALUES
   ('count', false, 'bigint', 'count(*)', 'sum(%1$s)::bigint', '', 'bigint', '%1$s'),
   -- Exact sums do not depend on the order of the rows.
   ('sum', false, 'numeric', 'sum(%1$s)::numeric', 'sum(%1$s)', '', 'numeric', '%1$s'),
-  ('distinct', true, '@extschema@.hll', '%3$s.hll_add_agg(%1$s, %2$L::integer)', '%3$s.hll_merge_agg(%1$s)',
-   'distinct_', 'bigint', '%3$s.hll_estimate(%1$s)');
+  ('distinct', true, '@extschema@.hll', 'sketch_store.hll_add_agg(%1$s, %2$L::integer)',
+   '%3$s.hll_merge_agg(%1$s)', 'distinct_', 'bigint', '%3$s.hll_estimate(%1$s)');
 
 CREATE TABLE sketch_internal.measure (
   rollup_id  integer,

@@ -85,7 +85,7 @@ BEGIN
       octet_length(s%1$s::bytea),
       -- Small sketches can be off by a handful of values more often than their bounds say.
       abs(%2$s.hll_estimate(s%1$s) - x%1$s) > 8
-        AND NOT (%2$s.hll_compare(s%1$s, x%1$s, 1 - 1e-15)).within_bounds,
+        AND NOT (%2$s.hll_compare(s%1$s, x%1$s, 1 - 1e-15::float8)).within_bounds,
       CASE WHEN s%1$s::bytea = m%1$s::bytea THEN NULL
            WHEN (%2$s.sketch_info(s%1$s)).hash <> (%2$s.sketch_info(m%1$s)).hash THEN 'different key'
            ELSE 'different sketch' END $sql$;

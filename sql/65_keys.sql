@@ -23,13 +23,13 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_store.hash_key IS 'a key of a rollup, for the queries that run as its owner';
 
-CREATE FUNCTION sketch_internal.key_periods(r sketch_internal.rollup, value text, schema text)
+CREATE FUNCTION sketch_internal.key_periods(r sketch_internal.rollup, value text)
   RETURNS TABLE (starts timestamptz, ends timestamptz, hashed text) STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN QUERY
   SELECT k.starts, lead(k.starts, 1, 'infinity') OVER (ORDER BY k.starts), k.hashed FROM (
-    SELECT h.starts, format('%s.sketch_keyed(%s, (SELECT sketch_store.hash_key(%s, %L)))', schema, value, r.id,
-      h.starts)
+    SELECT h.starts, format('sketch_store.sketch_keyed(%s, (SELECT sketch_store.hash_key(%s, %L)))',
+                            value, r.id, h.starts)
     FROM sketch_internal.hash_key h WHERE h.rollup_id = r.id
     UNION ALL SELECT '-infinity', value
     WHERE NOT EXISTS (SELECT FROM sketch_internal.hash_key h WHERE h.rollup_id = r.id AND h.starts = '-infinity')
@@ -46,7 +46,7 @@ BEGIN
   END IF;
   RETURN (SELECT string_agg(replace(template, '%1$s', hashed) || CASE WHEN isfinite(starts) OR isfinite(ends)
                    THEN format(' FILTER (WHERE at >= %L AND at < %L)', starts, ends) ELSE '' END, ' OPERATOR(%3$s.||) ')
-          FROM sketch_internal.key_periods(r, '%1$s', '%3$s'));
+          FROM sketch_internal.key_periods(r, '%1$s'));
 END $$;
 COMMENT ON FUNCTION sketch_internal.keyed_template IS
   'the template that builds an hll, made to hash each row under the key of its time';
@@ -72,7 +72,7 @@ CREATE FUNCTION sketch_internal.set_key(r sketch_internal.rollup, starts timesta
 BEGIN
   secret := coalesce(secret, gen_random_uuid()::text || gen_random_uuid()::text);
   -- Raises if the key is too short.
-  PERFORM @extschema@.sketch_keyed(0, secret);
+  PERFORM sketch_store.sketch_keyed(0, secret);
   DELETE FROM sketch_internal.hash_key k WHERE k.rollup_id = r.id AND k.starts >= set_key.starts;
   INSERT INTO sketch_internal.hash_key VALUES (r.id, starts, secret);
 END $$;

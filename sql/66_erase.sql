@@ -77,9 +77,9 @@ BEGIN
                                    sketch_internal.is_subject_sql(s, i.stored_as), i.stored_as <> 'd1')
       -- A sketch that changes when a value is added did not hold it.
       ELSE format('CASE WHEN NOT (%s.sketch_verify(%s::bytea)).ok THEN true %s END', '@extschema@', i.stored_as, (
-        SELECT string_agg(format('WHEN bucket < %1$L THEN %2$s.hll_add(%3$s, %4$s)::bytea = %3$s::bytea',
-                                 p.ends, '@extschema@', i.stored_as, p.hashed), ' ' ORDER BY p.starts)
-        FROM sketch_internal.key_periods(r, s.literal, '@extschema@') p)) END, ' AND ')
+        SELECT string_agg(format('WHEN bucket < %1$L THEN sketch_store.hll_add(%2$s, %3$s)::bytea = %2$s::bytea',
+                                 p.ends, i.stored_as, p.hashed), ' ' ORDER BY p.starts)
+        FROM sketch_internal.key_periods(r, s.literal) p)) END, ' AND ')
     FROM sketch_internal.input_formulas(r) i WHERE i.formula = s.formula AND i.kind <> 'topk'), 'true');
 END $$;
 COMMENT ON FUNCTION sketch_internal.may_hold_sql IS

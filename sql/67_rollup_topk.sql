@@ -13,7 +13,7 @@ COMMENT ON AGGREGATE sketch_store.topk_add_each_agg(text[], integer) IS 'as topk
 INSERT INTO sketch_internal.measure_kind
   (kind, is_sketch, stored_type, build_sql, merge_sql, sketch_prefix, number_prefix, number_type, number_sql)
 VALUES
-  ('topk', true, '@extschema@.topk', '%3$s.topk_add_agg(%1$s, %2$L::integer)', '%3$s.topk_merge_agg(%1$s)',
+  ('topk', true, '@extschema@.topk', 'sketch_store.topk_add_agg(%1$s, %2$L::integer)', '%3$s.topk_merge_agg(%1$s)',
    'top_', 'values_in_', 'bigint', '%3$s.topk_total(%1$s)'),
   ('keywords', true, '@extschema@.topk', 'sketch_store.topk_add_each_agg(%1$s, %2$L::integer)',
    '%3$s.topk_merge_agg(%1$s)', 'top_keywords_', 'keywords_in_', 'bigint', '%3$s.topk_total(%1$s)');
@@ -46,7 +46,7 @@ BEGIN
       HINT = 'They are in the clear. The owner can pass top_values => true to sketch.grant_reader.';
   END IF;
   RETURN QUERY SELECT * FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
-    'SELECT %s, value, count, lower, upper FROM (%s) merged, %s.topk_items(m%s, %L) WITH ORDINALITY
+    'SELECT %s, value, count, lower, upper FROM (%s) merged, %s.topk_items(m%s, %L::integer) WITH ORDINALITY
      ORDER BY %s ordinality',
     sketch_internal.dimensions_json_sql(r, grouped),
     sketch_internal.read_sql(r, ranges, (NULL, grouped, ARRAY[measure], ARRAY[filter]), false), '@extschema@', measure,
