@@ -99,16 +99,18 @@ CREATE FUNCTION sketch_internal.create_triggers(r sketch_internal.rollup, relati
 DECLARE
   call text := format('EXECUTE FUNCTION sketch_internal.capture(%L, %L, %L, %L)',
       VARIADIC sketch_internal.capture_arguments(r));
-  member regclass;
+  t record;
 BEGIN
-  -- A partitioned table gets none: a parallel restore would hand them down to partitions whose rows are yet to load.
-  FOR member IN SELECT oid FROM pg_class WHERE oid = ANY (relations::oid[]) AND relkind = 'r' LOOP
-    -- With the dependency, Citus will not move the table into shards, where the rollup would miss its writes.
-    EXECUTE format($sql$
-      CREATE OR REPLACE TRIGGER pg_sketch_%1$s_rows AFTER INSERT OR UPDATE OR DELETE ON %2$s FOR EACH ROW %3$s;
-      CREATE OR REPLACE TRIGGER pg_sketch_%1$s_truncate BEFORE TRUNCATE ON %2$s %3$s;
-      ALTER TRIGGER pg_sketch_%1$s_rows ON %2$s DEPENDS ON EXTENSION pg_sketch;
-      ALTER TRIGGER pg_sketch_%1$s_truncate ON %2$s DEPENDS ON EXTENSION pg_sketch $sql$, r.id, member, call);
+  -- A row trigger on a partitioned table would, in a parallel restore, reach partitions whose rows are yet to load.
+  FOR t IN
+    SELECT c.oid::regclass AS member, format('pg_sketch_%s_%s', r.id, suffix) AS name, events, scope
+    FROM pg_class c, (VALUES ('rows', 'AFTER INSERT OR UPDATE OR DELETE', 'ROW'),
+                             ('truncate', 'BEFORE TRUNCATE', 'STATEMENT')) kinds(suffix, events, scope)
+    WHERE c.oid = ANY (relations::oid[]) AND (c.relkind = 'r' OR c.oid = r.source AND scope = 'STATEMENT')
+  LOOP
+    EXECUTE format('CREATE OR REPLACE TRIGGER %I %s ON %s FOR EACH %s %s', t.name, t.events, t.member, t.scope, call);
+    -- Citus will not move a table with such a trigger into shards, where the rollup would miss its writes.
+    EXECUTE format('ALTER TRIGGER %I ON %s DEPENDS ON EXTENSION pg_sketch', t.name, t.member);
   END LOOP;
   PERFORM sketch_internal.enable_triggers(r, relations);
 END $$;
