@@ -89,6 +89,15 @@ def test_a_clean_restore_replaces_a_rollup(db, options):
     assert_goes_on(restore(archive, db, *options.split()))
 
 
+def test_expired_rows_are_not_restored_into_a_rollup_that_counts_them(db):
+    ready(db, partitioned=True).run("SELECT sketch.expire('visits', '2024-04-01')")
+    archive = dump(db, "--table=march_1")
+    db.run("DROP TABLE march_1")
+    with pytest.raises(AssertionError, match="may count them twice"):
+        restore(archive, db)
+    assert total_events(db) == 2000
+
+
 def test_a_restore_that_drops_only_a_trigger_leaves_the_rollup_watching(db):
     ready(db).connect().run("""
         SELECT set_config('search_path', '', false); SET check_function_bodies = false;

@@ -70,6 +70,11 @@ def test_ddl_that_would_leave_a_rollup_stale_is_refused(db):
         ("0A000", "ALTER TABLE events ALTER user_id TYPE bigint USING user_id + 1"),
         ("2BP01", "DROP TRIGGER pg_sketch_1_rows ON march_1"),
         ("2BP01", "DROP TRIGGER pg_sketch_1_truncate ON april"),
+        (
+            "42939",
+            """CREATE OR REPLACE TRIGGER pg_sketch_1_rows BEFORE UPDATE ON april
+               FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()""",
+        ),
         ("42809", "ALTER TABLE april SET UNLOGGED"),
         ("42809", "CREATE UNLOGGED TABLE rest PARTITION OF events DEFAULT"),
         ("2BP01", "SELECT sketch.drop_rollup('visits')"),

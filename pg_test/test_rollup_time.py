@@ -173,6 +173,13 @@ def test_series_is_exact_at_any_step_and_lookback(db, step, lookback):
     )
 
 
+def test_series_slides_its_lookback_with_the_moving_aggregate(db):
+    # PostgreSQL looks the inverse function up only for a window that it will slide.
+    ready(db).run("UPDATE pg_proc SET prosrc = 'absent' WHERE proname = 'hll_window_pop'")
+    series = "SELECT sketch.series('visits', 'user_id', '2024-04-01', '2024-04-05', lookback => '30 days')"
+    db.fails("42883", series, says='"absent"')
+
+
 def test_series_shows_quiet_steps_as_zero(db):
     ready(db)
     series = "SELECT dimensions, estimate FROM sketch.series('visits', 'user_id', %s, %s, '1 hour', '2 hours')"

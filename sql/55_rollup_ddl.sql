@@ -66,6 +66,20 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.after_ddl IS
   'follows new and detached partitions, disabled triggers and changes of owner';
 
+CREATE FUNCTION sketch_internal.after_trigger() RETURNS event_trigger LANGUAGE sketch_definer AS $$
+DECLARE
+  replaced pg_trigger;
+BEGIN
+  SELECT t.* INTO replaced
+  FROM pg_event_trigger_ddl_commands() c JOIN pg_trigger t ON (t.tableoid, t.oid) = (c.classid, c.objid)
+  WHERE t.tgname ~ '^pg_sketch_\d+_(rows|truncate)$' AND t.tgfoid <> 'sketch_internal.capture'::regproc;
+  IF FOUND THEN
+    RAISE reserved_name USING MESSAGE = format('trigger name "%s" is reserved for rollups', replaced.tgname),
+      HINT = 'Choose another name: a rollup whose trigger is replaced would go stale.';
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.after_trigger IS 'refuses to replace the trigger of a rollup';
+
 CREATE FUNCTION sketch_internal.before_rewrite() RETURNS event_trigger LANGUAGE sketch_definer AS $$
 DECLARE
   new_default_or_new_type constant integer := 2 | 4;
@@ -79,10 +93,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.before_rewrite IS 'notes every bucket when a rewrite may change a counted column';
 
-CREATE FUNCTION sketch_internal.is_restoring() RETURNS boolean STABLE LANGUAGE plpgsql AS $$
-BEGIN
-  RETURN sketch_internal.caller_search_path() = '' AND NOT current_setting('check_function_bodies')::boolean;
-END $$;
+CREATE FUNCTION sketch_internal.is_restoring() RETURNS boolean
+  STABLE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_is_restoring';
 COMMENT ON FUNCTION sketch_internal.is_restoring IS 'whether the caller has the settings that a dump starts with';
 
 CREATE FUNCTION sketch_internal.keep_triggers(r sketch_internal.rollup, stripped regclass[])
@@ -167,13 +179,17 @@ CREATE EVENT TRIGGER pg_sketch_after_ddl ON ddl_command_end
   WHEN tag IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE FOREIGN TABLE', 'ALTER FOREIGN TABLE', 'CREATE SCHEMA',
       'IMPORT FOREIGN SCHEMA')
   EXECUTE FUNCTION sketch_internal.after_ddl();
+CREATE EVENT TRIGGER pg_sketch_after_trigger ON ddl_command_end WHEN tag IN ('CREATE TRIGGER')
+  EXECUTE FUNCTION sketch_internal.after_trigger();
 CREATE EVENT TRIGGER pg_sketch_before_rewrite ON table_rewrite EXECUTE FUNCTION sketch_internal.before_rewrite();
 CREATE EVENT TRIGGER pg_sketch_after_drop ON sql_drop EXECUTE FUNCTION sketch_internal.after_drop();
 ALTER EVENT TRIGGER pg_sketch_before_ddl ENABLE ALWAYS;
 ALTER EVENT TRIGGER pg_sketch_after_ddl ENABLE ALWAYS;
+ALTER EVENT TRIGGER pg_sketch_after_trigger ENABLE ALWAYS;
 ALTER EVENT TRIGGER pg_sketch_before_rewrite ENABLE ALWAYS;
 ALTER EVENT TRIGGER pg_sketch_after_drop ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER pg_sketch_before_ddl IS 'keeps counted partitions from being dropped or detached';
 COMMENT ON EVENT TRIGGER pg_sketch_after_ddl IS 'keeps the triggers of rollups on every table of their sources';
+COMMENT ON EVENT TRIGGER pg_sketch_after_trigger IS 'keeps the triggers of rollups from being replaced';
 COMMENT ON EVENT TRIGGER pg_sketch_before_rewrite IS 'tells rollups of rewrites, which fire no row trigger';
 COMMENT ON EVENT TRIGGER pg_sketch_after_drop IS 'cascades drops to rollups';

@@ -30,6 +30,7 @@ def run(bench: Bench) -> None:
     ranges(bench)
     refresh(bench, rows, first_build)
     writes(bench, rows)
+    series(bench)
 
 
 def events(rows: int, first: int, last: int) -> str:
@@ -102,8 +103,7 @@ def refresh(bench: Bench, rows: int, first_build: float) -> None:
             taken.append(once(bench, f"CALL sketch.refresh('{table}_rollup')"))
     long, short = (sorted(taken)[2] for taken in times.values())
     bench.within("refresh after 1% new rows", long, first_build, "first build", 0.03)
-    # The aim is the same time; a tenth is allowed for the noise between two equal figures.
-    bench.within("the same refresh, at ten times the history", long, short, "a tenth of the history", 1.1)
+    bench.within("the same refresh, at ten times the history", long, short, "a tenth of the history", 1)
 
 
 def writes(bench: Bench, rows: int) -> None:
@@ -123,3 +123,20 @@ def writes(bench: Bench, rows: int) -> None:
     for clients, who in [(1, "one writer"), (8, "eight writers")]:
         watched, plain = bench.time(partial(insert, "watched", clients), partial(insert, "plain", clients))
         bench.within(f"single INSERTs, {who}", watched, plain, "with no rollup", 1.3)
+
+
+def series(bench: Bench) -> None:
+    """Both series read the same dense daily sketches, since none comes before the first step."""
+    users_a_day = 10_000
+    days = max(400, bench.scaled(1000))
+    bench.db.run(f"""
+        CREATE TABLE daily AS
+            SELECT {START} + n / {users_a_day} * interval '24 hours' AS at, hashint4(n) % 1000000 AS user_id
+            FROM generate_series(0, {days * users_a_day - 1}) n;
+        SELECT sketch.create_rollup('actives', 'daily', 'at', '{{user_id}}', levels => '{{1 day}}')
+    """)
+    bench.db.run("CALL sketch.refresh('actives')")
+    asked = f"'actives', 'user_id', {START}, {START} + interval '{days} days'"
+    month, year = bench.time(*(f"SELECT sketch.series({asked}, lookback => '{n} days')" for n in (30, 365)))
+    work = f"a row of a {days:,}-day series with a lookback of 365 days"
+    bench.within(work, year / days, month / days, "with 30 days", 1)

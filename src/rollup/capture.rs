@@ -3,6 +3,7 @@
 
 use super::layout::Layout;
 use super::relation::{Row, Table};
+use super::roles::session_is_restoring;
 use super::time::ALL_TIME;
 use crate::pg::error::raise_with;
 use pgrx::pg_sys::{self, BOOLOID, Datum, Oid, TIMESTAMPTZOID};
@@ -80,11 +81,24 @@ impl Recorder<'_> {
         let moment = self.layout.moment(row)?;
         self.note(moment);
         (moment < self.memory.horizon).then(|| {
+            if session_is_restoring() {
+                self.refuse_restored_row();
+            }
             let late = Table::open_checked(self.layout.late, pg_sys::RowExclusiveLock, &self.layout.types);
             // SAFETY: the log was just checked to have the types of these columns.
             unsafe { late.append(self.layout.columns.iter().map(|&column| row.get(column))) };
             moment
         })
+    }
+
+    #[cold]
+    fn refuse_restored_row(&self) -> ! {
+        let table = Table::open(self.layout.table, pg_sys::NoLock).name();
+        raise_with(
+            PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            format!("cannot restore rows of \"{table}\" behind the horizon of its rollup, which may count them twice"),
+            "Restore schema and data in one run. If the rows were never counted, load them with a plain COPY.",
+        )
     }
 
     fn removed(&mut self, row: Row, is_update: bool) {

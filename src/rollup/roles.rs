@@ -181,6 +181,18 @@ fn with_caller(read: impl FnOnce(Oid, &CStr) -> Returned) -> Returned {
     read(caller, &search_path)
 }
 
+/// Whether a client's session has the settings that a dump starts with.
+pub fn session_is_restoring() -> bool {
+    // SAFETY: it only reads the backend's state; the search_path is a string that is always set.
+    unsafe {
+        let has_empty_path = FRAMES.with_borrow(|frames| match frames.last() {
+            Some((_, Frame::Definer { search_path, .. })) => search_path.is_empty(),
+            _ => *pg_sys::namespace_search_path == 0,
+        });
+        has_empty_path && !pg_sys::check_function_bodies && pg_sys::MyBackendType == pg_sys::BackendType::B_BACKEND
+    }
+}
+
 fn refuse(message: &str) -> ! {
     raise_with(PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE, message, "Use the calls in schema sketch.")
 }
@@ -196,6 +208,10 @@ sql_function! {
 
     fn called_by_extension(_) {
         Ok(Some(FRAMES.with_borrow(|frames| matches!(frames[..], [.., (_, Frame::Definer { .. }), _])).into()))
+    }
+
+    fn is_restoring(_) {
+        Ok(Some(session_is_restoring().into()))
     }
 
     fn can_commit(_) {
