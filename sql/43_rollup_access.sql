@@ -22,7 +22,7 @@ BEGIN
     RETURN true;
   END IF;
   RETURN (SELECT bool_and(has_column_privilege(caller, r.source, attnum, 'SELECT'))
-      FROM sketch_internal.source_columns(r));
+          FROM sketch_internal.source_columns(r));
 END $$;
 COMMENT ON FUNCTION sketch_internal.may_read_source IS
   'whether the caller can read every row and column that a rollup counts';
@@ -61,8 +61,8 @@ BEGIN
   -- An older snapshot would build buckets without rows whose notes someone else has consumed.
   IF current_setting('transaction_isolation') NOT IN ('read committed', 'read uncommitted') THEN
     RAISE invalid_transaction_state USING
-      MESSAGE = format('cannot change rollup "%s" in a %s transaction', r.name,
-          current_setting('transaction_isolation')),
+      MESSAGE = format('cannot change rollup "%s" in a %s transaction',
+                       r.name, current_setting('transaction_isolation')),
       HINT = 'Use BEGIN ISOLATION LEVEL READ COMMITTED.';
   END IF;
 END $$;
@@ -77,5 +77,5 @@ BEGIN
   RETURN sketch_internal.owned_rollup(r.name);
 END $$;
 COMMENT ON FUNCTION sketch_internal.lock_rollup IS
-  'a rollup that the caller may manage, once no one else is changing its buckets; readers and writers do not wait for '
-  'it';
+  'a rollup that the caller may manage, once no one else is changing its buckets; '
+  'readers and writers do not wait for it';

@@ -4,8 +4,8 @@
 
 CREATE TYPE sketch_internal.shape AS (width interval, dimensions integer[], measures integer[], filters jsonb[]);
 COMMENT ON TYPE sketch_internal.shape IS
-  'what a query returns: buckets of a width (NULL for one bucket, itself NULL), some columns, rows that pass every '
-  'filter';
+  'what a query returns: buckets of a width (NULL for one bucket, itself NULL), some columns, '
+  'rows that pass every filter';
 
 CREATE FUNCTION sketch_internal.whole_shape(r sketch_internal.rollup, width interval) RETURNS sketch_internal.shape
   STABLE LANGUAGE plpgsql AS $$
@@ -60,8 +60,8 @@ BEGIN
   END IF;
   FOREACH part IN ARRAY parts LOOP
     IF wall_clock_zone IS NULL THEN
-      arms := arms
-          || format('%1$s >= %2$L::timestamptz AND %1$s < %3$L::timestamptz', column_name, lower(part), upper(part));
+      arms := arms || format('%1$s >= %2$L::timestamptz AND %1$s < %3$L::timestamptz',
+                             column_name, lower(part), upper(part));
     ELSE
       -- Clocks jump, so the bounds allow for the offsets of the days before and after.
       arms := arms || (
@@ -111,8 +111,8 @@ BEGIN
       conditions := conditions || format(' AND (%s)', coalesce((
         SELECT string_agg(CASE WHEN choice IS NULL THEN format('%s IS NOT DISTINCT FROM NULL', stored_as)
                                ELSE format('%s %s %L::%s', stored_as, equals, choice, type_name) END, ' OR ')
-        FROM jsonb_array_elements_text(CASE jsonb_typeof(wanted) WHEN 'array' THEN wanted
-            ELSE jsonb_build_array(wanted) END) choice
+        FROM jsonb_array_elements_text(
+          CASE jsonb_typeof(wanted) WHEN 'array' THEN wanted ELSE jsonb_build_array(wanted) END) choice
       ), 'false'));
     END LOOP;
   END LOOP;
@@ -133,7 +133,7 @@ CREATE FUNCTION sketch_internal.group_by_sql(shape sketch_internal.shape, extra 
   IMMUTABLE LANGUAGE plpgsql AS $$
 DECLARE
   keys text := concat(CASE WHEN shape.width IS NOT NULL THEN ', 1' END,
-      sketch_internal.columns_sql(', d%s', shape.dimensions), extra);
+                      sketch_internal.columns_sql(', d%s', shape.dimensions), extra);
 BEGIN
   RETURN CASE keys WHEN '' THEN 'HAVING count(*) > 0' ELSE 'GROUP BY' || substr(keys, 2) END;
 END $$;
@@ -144,7 +144,7 @@ CREATE FUNCTION sketch_internal.times_sql(r sketch_internal.rollup, time_column 
 BEGIN
   RETURN format('%1$I AS t, %2$s AS at, pg_catalog.isfinite(%1$I)', time_column, format(
     CASE r.time_type WHEN 'timestamptz'::regtype THEN '%I::pg_catalog.timestamptz'
-        ELSE 'sketch_store.instant(%I, %L)' END,
+                     ELSE 'sketch_store.instant(%I, %L)' END,
     time_column, r.time_zone));
 END $$;
 COMMENT ON FUNCTION sketch_internal.times_sql IS
@@ -185,8 +185,8 @@ BEGIN
     sketch_internal.ranges_sql('bucket', ranges), sketch_internal.filters_sql(r, shape.filters));
 END $$;
 COMMENT ON FUNCTION sketch_internal.stored_sql IS
-  'a query, ending in its WHERE clause, for the stored rows of a level, unmerged; naming wide lets it use the partial '
-  'indexes';
+  'a query, ending in its WHERE clause, for the stored rows of a level, unmerged; '
+  'naming wide lets it use the partial indexes';
 
 CREATE FUNCTION sketch_internal.merge_sql(r sketch_internal.rollup, parts text[], shape sketch_internal.shape)
   RETURNS text STABLE LANGUAGE plpgsql AS $$
@@ -195,7 +195,7 @@ BEGIN
     CASE WHEN shape.width IS NULL THEN 'NULL::timestamptz' ELSE 'bucket' END,
     sketch_internal.columns_sql(', d%s', shape.dimensions), sketch_internal.measures_sql(r, shape.measures, 'merge'),
     CASE WHEN cardinality(parts) > 0 THEN array_to_string(parts, ' UNION ALL ')
-        ELSE sketch_internal.stored_sql(r, 1, '{}', shape) END,
+         ELSE sketch_internal.stored_sql(r, 1, '{}', shape) END,
     sketch_internal.group_by_sql(shape));
 END $$;
 COMMENT ON FUNCTION sketch_internal.merge_sql IS 'a query that merges other queries into a row for each group';

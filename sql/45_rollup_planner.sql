@@ -11,8 +11,8 @@ BEGIN
   RETURN (SELECT coalesce(ranges, '{}') - sketch_internal.expired(r)
           FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
             'SELECT range_agg(tstzrange(starts, ends)) FROM (SELECT DISTINCT starts, ends FROM %s%s) notes',
-            sketch_internal.store(r, 'notes'), CASE WHEN only_changes
-                THEN ' WHERE is_change' END)) notes(ranges tstzmultirange));
+            sketch_internal.store(r, 'notes'), CASE WHEN only_changes THEN ' WHERE is_change' END
+          )) notes(ranges tstzmultirange));
 END $$;
 COMMENT ON FUNCTION sketch_internal.noted IS
   'the times for which stored buckets are out of date, and the source is right';
@@ -24,11 +24,11 @@ BEGIN
     RETURN '{}';
   END IF;
   RETURN (SELECT coalesce(ranges, '{}') FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
-            'SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) FROM (SELECT DISTINCT %s FROM %s) '
-            'late(bucket)',
-            l.width, r.time_zone, sketch_internal.bucket_sql(r, 'at', l.width),
-            sketch_internal.rows_sql(r, sketch_internal.expired(r), part => 'late_rows'))) late(ranges tstzmultirange))
-         FROM sketch_internal.level_of(r, 1) l;
+    'SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) '
+    'FROM (SELECT DISTINCT %s FROM %s) late(bucket)',
+    l.width, r.time_zone, sketch_internal.bucket_sql(r, 'at', l.width),
+    sketch_internal.rows_sql(r, sketch_internal.expired(r), part => 'late_rows')
+  )) late(ranges tstzmultirange)) FROM sketch_internal.level_of(r, 1) l;
 END $$;
 COMMENT ON FUNCTION sketch_internal.late_buckets IS
   'the finest buckets behind the horizon to which logged rows are yet to be added';
@@ -44,10 +44,12 @@ BEGIN
   FOR coarsest IN REVERSE greatest(cardinality(levels), 1) .. 1 LOOP
     pieces := '[0:0]={"{}"}';
     pieces[0] := ranges;
-    FOR l IN SELECT * FROM sketch_internal.level
-        WHERE rollup_id = r.id AND number = ANY (levels[:coarsest]) ORDER BY number DESC LOOP
-      pieces[l.number] := nullif(sketch_internal.buckets_within((pieces[0] - noted) * l.kept, l.width, r.time_zone),
-          '{}');
+    FOR l IN
+      SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND number = ANY (levels[:coarsest])
+      ORDER BY number DESC
+    LOOP
+      pieces[l.number] := nullif(
+        sketch_internal.buckets_within((pieces[0] - noted) * l.kept, l.width, r.time_zone), '{}');
       pieces[0] := pieces[0] - coalesce(pieces[l.number], '{}');
     END LOOP;
     IF NOT pieces[0] && sketch_internal.expired(r) THEN
@@ -58,8 +60,8 @@ BEGIN
   RETURN NULL;
 END $$;
 COMMENT ON FUNCTION sketch_internal.cover IS
-  'splits a set of times among levels, coarsest first: element n is level n''s share, 0 the source''s; NULL if it '
-  'cannot be done';
+  'splits a set of times among levels, coarsest first: element n is level n''s share, 0 the source''s; '
+  'NULL if it cannot be done';
 
 CREATE FUNCTION sketch_internal.cover_or_fail(r sketch_internal.rollup, ranges tstzmultirange, levels integer[],
                                               noted tstzmultirange DEFAULT '{}') RETURNS tstzmultirange[]
@@ -78,8 +80,8 @@ BEGIN
                                        - greatest(-1e14, least(1e14, extract(epoch FROM asked)))) AS distance
       FROM unnest(ARRAY[lower(ranges), upper(ranges)]) asked
       LEFT JOIN sketch_internal.level l ON l.rollup_id = r.id AND l.number = ANY (levels),
-      unnest(ARRAY[asked, r.horizon, sketch.bucket_start(asked, l.width, r.time_zone),
-          sketch.bucket_end(asked, l.width, r.time_zone),
+      unnest(ARRAY[asked, r.horizon,
+                   sketch.bucket_start(asked, l.width, r.time_zone), sketch.bucket_end(asked, l.width, r.time_zone),
                    lower(l.kept), sketch.bucket_end(lower(l.kept), l.width, r.time_zone), 'infinity']) edge)
     SELECT s.edge AS starts, e.edge AS ends FROM edges s, edges e
     WHERE s.asked = lower(ranges) AND e.asked = upper(ranges) AND s.edge < e.edge
@@ -107,14 +109,14 @@ BEGIN
   RETURN QUERY
   SELECT jsonb_build_object(first.name, o.value), blamed.name, o.ranges
   FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
-         'SELECT CASE WHEN num_nulls(d1) = 0 THEN concat(d1) END, overflow, range_agg(tstzrange(bucket, '
-         'sketch.bucket_end(bucket, %L, %L)))
-          FROM %s WHERE overflow IS NOT NULL AND %s%s GROUP BY d1, overflow',
+         'SELECT CASE WHEN num_nulls(d1) = 0 THEN concat(d1) END, overflow, '
+         'range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) '
+         'FROM %s WHERE overflow IS NOT NULL AND %s%s GROUP BY d1, overflow',
          (sketch_internal.level_of(r, level)).width, r.time_zone, sketch_internal.level_table(r, level),
          sketch_internal.ranges_sql('bucket', ranges),
-         sketch_internal.filters_sql(r, ARRAY(SELECT jsonb_build_object(key, value)
-             FROM unnest(filters) filter, jsonb_each(filter)
-                                              WHERE sketch_internal.dimension_number(r, key) = 1))
+         sketch_internal.filters_sql(r, ARRAY(
+           SELECT jsonb_build_object(key, value) FROM unnest(filters) filter, jsonb_each(filter)
+           WHERE sketch_internal.dimension_number(r, key) = 1))
        )) o(value text, overflow integer, ranges tstzmultirange)
   JOIN sketch_internal.dimension first ON (first.rollup_id, first.number) = (r.id, 1)
   JOIN sketch_internal.dimension blamed ON (blamed.rollup_id, blamed.number) = (r.id, o.overflow);
@@ -130,18 +132,18 @@ DECLARE
   parts text[] := '{}';
 BEGIN
   FOR o IN SELECT * FROM sketch_internal.overflows_in(r, level, ranges, shape.filters) LOOP
-    pieces := sketch_internal.cover(r, o.buckets,
-        sketch_internal.levels_dividing(r, (sketch_internal.level_of(r, level)).width, level));
+    pieces := sketch_internal.cover(
+      r, o.buckets, sketch_internal.levels_dividing(r, (sketch_internal.level_of(r, level)).width, level));
     IF pieces IS NULL THEN
       RAISE program_limit_exceeded USING
-        MESSAGE = format('rollup "%s" has only totals for %s from %s to %s, because dimension "%s" made too many '
-            'groups',
+        MESSAGE = format('rollup "%s" has only totals for %s from %s to %s, '
+                         'because dimension "%s" made too many groups',
                          r.name, o.tenant, lower(o.buckets), upper(o.buckets), o.runaway),
         DETAIL = 'The raw rows have expired.',
         HINT = 'For these buckets, group and filter by the first dimension only. See the view sketch.overflows.';
     END IF;
-    parts := parts || sketch_internal.piece_parts(r, pieces,
-        (shape.width, shape.dimensions, shape.measures, shape.filters || o.tenant));
+    parts := parts || sketch_internal.piece_parts(
+      r, pieces, (shape.width, shape.dimensions, shape.measures, shape.filters || o.tenant));
   END LOOP;
   RETURN parts;
 END $$;
@@ -157,7 +159,7 @@ DECLARE
 BEGIN
   totals_suffice := totals_suffice OR (1 >= ALL (shape.dimensions) AND NOT EXISTS (
     SELECT FROM unnest(shape.filters) filter,
-        jsonb_object_keys(CASE jsonb_typeof(filter) WHEN 'object' THEN filter END) name
+                jsonb_object_keys(CASE jsonb_typeof(filter) WHEN 'object' THEN filter END) name
     WHERE sketch_internal.dimension_number(r, name) > 1));
   FOR level IN REVERSE array_upper(pieces, 1) .. 0 LOOP
     CONTINUE WHEN pieces[level] IS NULL;
@@ -178,9 +180,8 @@ CREATE FUNCTION sketch_internal.current_sql(
   r sketch_internal.rollup, ranges tstzmultirange, shape sketch_internal.shape
 ) RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  parts text[] := sketch_internal.piece_parts(r,
-    sketch_internal.cover_or_fail(r, ranges, sketch_internal.levels_dividing(r, shape.width), sketch_internal.noted(r)),
-        shape);
+  parts text[] := sketch_internal.piece_parts(r, sketch_internal.cover_or_fail(
+    r, ranges, sketch_internal.levels_dividing(r, shape.width), sketch_internal.noted(r)), shape);
 BEGIN
   IF ranges && sketch_internal.expired(r) THEN
     parts := parts || sketch_internal.source_sql(r, ranges * sketch_internal.expired(r), shape, 'late_rows');

@@ -26,8 +26,8 @@ BEGIN
   -- Where small groups are hidden, so is the difference between a small group and none.
   RETURN coalesce((SELECT estimate FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
     'SELECT %s.hll_estimate(m%s) FROM (%s) merged', '@extschema@', measure,
-    sketch_internal.read_sql(r, sketch_internal.asked_range(starts, ends), (NULL, '{}', ARRAY[measure], ARRAY[filter]),
-        false)
+    sketch_internal.read_sql(r, sketch_internal.asked_range(starts, ends),
+                             (NULL, '{}', ARRAY[measure], ARRAY[filter]), false)
   )) answer(estimate bigint)), CASE WHEN (sketch_internal.callers_grant(r)).min_group_size IS NULL THEN 0 END);
 END $$;
 COMMENT ON FUNCTION sketch.count_distinct IS
@@ -68,7 +68,7 @@ CREATE FUNCTION sketch_internal.series_clock(moment timestamptz, grain interval,
   IMMUTABLE LANGUAGE sql
   RETURN CASE WHEN grain <= interval '1 hour' THEN moment AT TIME ZONE 'UTC'
          ELSE date_bin(least(grain, interval '1 day'), sketch_internal.wall_clock(moment, time_zone),
-             timestamp '2000-01-01') END;
+                       timestamp '2000-01-01') END;
 COMMENT ON FUNCTION sketch_internal.series_clock IS
   'the time by which a lookback is measured: elapsed for short buckets, local for long ones';
 
@@ -81,8 +81,8 @@ DECLARE
 BEGIN
   IF extract(epoch FROM ends) - extract(epoch FROM starts) > most * extract(epoch FROM width) THEN
     RAISE program_limit_exceeded USING
-      MESSAGE = format('a series from %s to %s has more than %s buckets of %s', starts, ends, most,
-          sketch_internal.width_name(width)),
+      MESSAGE = format('a series from %s to %s has more than %s buckets of %s',
+                       starts, ends, most, sketch_internal.width_name(width)),
       HINT = 'Ask for a shorter, finite range or a longer step.';
   END IF;
   WHILE bucket < ends LOOP
@@ -111,18 +111,18 @@ BEGIN
   IF sketch_internal.width_name(step) IS NULL THEN
     RAISE null_value_not_allowed USING MESSAGE = 'step must not be null', HINT = 'Leave it out for a step of 1 day.';
   ELSIF sketch_internal.months_of(lookback) < 0 OR sketch_internal.seconds_of(lookback) < 0
-      OR sketch_internal.seconds_of(lookback) % 1 <> 0
+        OR sketch_internal.seconds_of(lookback) % 1 <> 0
         OR (sketch_internal.months_of(lookback) > 0) = (sketch_internal.seconds_of(lookback) > 0) THEN
     RAISE invalid_parameter_value USING MESSAGE = format('invalid lookback "%s"', lookback),
       HINT = 'Give a positive number of months, or of whole days, hours, minutes and seconds.';
   END IF;
   grain := sketch_internal.series_grain(step, lookback);
   IF lookback IS NOT NULL AND NOT isempty(ranges) AND isfinite(starts) THEN
-    earliest := sketch_internal.series_clock(sketch.bucket_end(starts, step, r.time_zone), grain,
-        r.time_zone) - lookback;
+    earliest := sketch_internal.series_clock(sketch.bucket_end(starts, step, r.time_zone), grain, r.time_zone)
+                - lookback;
     ranges := sketch_internal.span(sketch.bucket_start(
-      sketch_store.instant(earliest, CASE WHEN grain <= '1 hour' THEN 'UTC' ELSE r.time_zone END), grain, r.time_zone),
-          ends);
+      sketch_store.instant(earliest, CASE WHEN grain <= '1 hour' THEN 'UTC' ELSE r.time_zone END), grain, r.time_zone
+    ), ends);
   END IF;
 
   -- Each grain that ends a step carries the start of that step; the others only feed the windows.
@@ -131,15 +131,15 @@ BEGIN
                         THEN sketch.bucket_start(g.starts, step, r.time_zone) END) AS steps
   INTO grid
   FROM (SELECT b, sketch.bucket_end(b, grain, r.time_zone)
-        FROM unnest(sketch_internal.bucket_starts(least(lower(ranges), series.starts),
-            sketch_internal.bucket_ceiling(series.ends, step, r.time_zone),
-                                                  grain, r.time_zone)) b
-                                                  WHERE series.starts < series.ends) g(starts, ends);
+        FROM unnest(sketch_internal.bucket_starts(
+          least(lower(ranges), series.starts), sketch_internal.bucket_ceiling(series.ends, step, r.time_zone),
+          grain, r.time_zone)) b
+        WHERE series.starts < series.ends) g(starts, ends);
 
   RETURN QUERY SELECT * FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format($sql$
     WITH merged AS (%1$s),
-    grid AS (SELECT *
-        FROM unnest(%2$L::timestamptz[], %3$L::timestamp[], %4$L::timestamptz[]) grid(bucket, clock, step)),
+    grid AS (
+      SELECT * FROM unnest(%2$L::timestamptz[], %3$L::timestamp[], %4$L::timestamptz[]) grid(bucket, clock, step)),
     cells AS (
       SELECT clock, NULL AS step%11$s%6$s FROM merged JOIN grid USING (bucket)
       UNION ALL SELECT clock, step%12$s%6$s FROM grid, (SELECT %7$s) groups WHERE step IS NOT NULL),

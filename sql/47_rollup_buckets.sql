@@ -30,20 +30,23 @@ DECLARE
   level_table text := sketch_internal.level_table(r, level);
   labels integer[] := (sketch_internal.all_dimensions(r))[2:];
   -- Arrays, unlike plain values, are equal when both hold NULL.
-  runaway text := format('bucket = ANY (%2$L) AND (bucket, ARRAY[ROW(d1)]) IN (SELECT bucket, ARRAY[ROW(d1)] FROM %1$s
-    WHERE bucket = ANY (%2$L) GROUP BY bucket, d1 HAVING count(*) > %3$s OR count(overflow) > 0)', level_table, buckets,
-        r.max_groups);
+  runaway text := format(
+    'bucket = ANY (%2$L) AND (bucket, ARRAY[ROW(d1)]) IN (SELECT bucket, ARRAY[ROW(d1)] FROM %1$s '
+    'WHERE bucket = ANY (%2$L) GROUP BY bucket, d1 HAVING count(*) > %3$s OR count(overflow) > 0)',
+    level_table, buckets, r.max_groups);
   o record;
 BEGIN
-  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source),
-      sketch_internal.replace_sql(r, level, runaway, format(
-    'SELECT bucket, d1%s, coalesce(max(overflow), 1 + array_position(ARRAY[%2$s], greatest(%2$s))) AS overflow%3$s '
-    'FROM %4$s WHERE %5$s GROUP BY bucket, d1',
-    sketch_internal.columns_sql(format(', (NULL::%s).d%%1$s', level_table), labels),
-    substr(sketch_internal.columns_sql(', count(DISTINCT d%s)', labels), 2),
-    sketch_internal.measures_sql(r, sketch_internal.all_measures(r), 'merge'), level_table, runaway)) || ' SELECT');
-  FOR o IN SELECT * FROM sketch_internal.overflows_in(r, level, (SELECT range_agg(tstzrange(b, b + interval '1 second'))
-      FROM unnest(buckets) b), '{}') LOOP
+  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), sketch_internal.replace_sql(
+    r, level, runaway, format(
+      'SELECT bucket, d1%s, coalesce(max(overflow), 1 + array_position(ARRAY[%2$s], greatest(%2$s))) AS overflow%3$s '
+      'FROM %4$s WHERE %5$s GROUP BY bucket, d1',
+      sketch_internal.columns_sql(format(', (NULL::%s).d%%1$s', level_table), labels),
+      substr(sketch_internal.columns_sql(', count(DISTINCT d%s)', labels), 2),
+      sketch_internal.measures_sql(r, sketch_internal.all_measures(r), 'merge'), level_table, runaway)
+  ) || ' SELECT');
+  FOR o IN SELECT * FROM sketch_internal.overflows_in(
+    r, level, (SELECT range_agg(tstzrange(b, b + interval '1 second')) FROM unnest(buckets) b), '{}'
+  ) LOOP
     RAISE WARNING USING ERRCODE = 'program_limit_exceeded',
       MESSAGE = format('dimension "%s" of rollup "%s" makes more than %s groups for %s in a bucket of %s',
                        o.runaway, r.name, r.max_groups, o.tenant, (sketch_internal.level_of(r, level)).name),
@@ -52,14 +55,14 @@ BEGIN
   END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_internal.collapse_overflows IS
-  'leaves one total for each tenant that has too many groups in a bucket; its overflow column is the dimension with '
-  'most values';
+  'leaves one total for each tenant that has too many groups in a bucket; '
+  'its overflow column is the dimension with most values';
 
 CREATE FUNCTION sketch_internal.at_finest_kept(r sketch_internal.rollup, level integer, ranges tstzmultirange)
   RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN ranges - (SELECT coalesce(range_agg(l.kept), '{}') FROM sketch_internal.level l
-      WHERE l.rollup_id = r.id AND l.number < at_finest_kept.level);
+                   WHERE l.rollup_id = r.id AND l.number < at_finest_kept.level);
 END $$;
 COMMENT ON FUNCTION sketch_internal.at_finest_kept IS 'the part of a set of times that no finer level keeps';
 
@@ -76,12 +79,12 @@ BEGIN
   WITH built AS (
     SELECT * FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), format(
       '%s SELECT bucket, sum(events)::bigint, bool_or(overflows)
-          FROM (SELECT bucket, sum(m0) AS events, count(*) > %s OR count(overflow) > 0 AS overflows FROM added GROUP '
-              'BY bucket%s) tenants
+          FROM (SELECT bucket, sum(m0) AS events, count(*) > %s OR count(overflow) > 0 AS overflows
+                FROM added GROUP BY bucket%s) tenants
           GROUP BY bucket',
       sketch_internal.replace_sql(r, l.number, sketch_internal.ranges_sql('bucket', ranges), query), r.max_groups,
-      CASE WHEN sketch_internal.all_dimensions(r) <> '{}' THEN ', d1' END)) built(starts timestamptz, events bigint,
-          overflows boolean)
+      CASE WHEN sketch_internal.all_dimensions(r) <> '{}' THEN ', d1' END
+    )) built(starts timestamptz, events bigint, overflows boolean)
   ), earlier AS (
     SELECT b.* FROM unnest(ranges) part, LATERAL (
       SELECT * FROM sketch_internal.bucket
@@ -107,8 +110,8 @@ BEGIN
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.store_buckets IS
-  'replaces whole buckets of a level by the rows of a query, raises their versions, and enters corrections where rows '
-  'changed';
+  'replaces whole buckets of a level by the rows of a query, raises their versions, '
+  'and enters corrections where rows changed';
 
 CREATE FUNCTION sketch_internal.rebuild_level(r sketch_internal.rollup, level integer, ranges tstzmultirange,
                                               changed tstzmultirange DEFAULT '{}') RETURNS void LANGUAGE plpgsql
@@ -130,8 +133,8 @@ BEGIN
     CASE WHEN pieces[0] = ranges THEN parts[1] ELSE sketch_internal.merge_sql(r, parts, shape) END, changed);
 END $$;
 COMMENT ON FUNCTION sketch_internal.rebuild_level IS
-  'rebuilds the buckets of one level around a set of times, from finer levels where they are kept and else from the '
-  'source';
+  'rebuilds the buckets of one level around a set of times, '
+  'from finer levels where they are kept and else from the source';
 
 CREATE FUNCTION sketch_internal.rebuild_buckets(
   r sketch_internal.rollup, ranges tstzmultirange, changed tstzmultirange DEFAULT '{}'
@@ -151,7 +154,7 @@ CREATE FUNCTION sketch_internal.request_rebuild(r sketch_internal.rollup, ranges
 BEGIN
   PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format(
     'INSERT INTO %s SELECT lower(part), upper(part), false FROM unnest(%L::tstzmultirange) part',
-        sketch_internal.store(r, 'notes'),
+    sketch_internal.store(r, 'notes'),
     sketch_internal.buckets_around(ranges, (sketch_internal.level_of(r, 1)).width, r.time_zone)));
 END $$;
 COMMENT ON FUNCTION sketch_internal.request_rebuild IS
@@ -168,17 +171,17 @@ DECLARE
   changed tstzmultirange;
   ranges tstzmultirange;
 BEGIN
-  SELECT string_agg(format(', level_%s AS (INSERT INTO %s (bucket%s, wide) SELECT %4$s%3$s, true FROM late WHERE '
-      'bucket <@ %5$L::tstzmultirange)',
+  SELECT string_agg(format(
+    ', level_%s AS (INSERT INTO %s (bucket%s, wide) '
+    'SELECT %4$s%3$s, true FROM late WHERE bucket <@ %5$L::tstzmultirange)',
     number, sketch_internal.level_table(r, number), listed, sketch_internal.bucket_sql(r, 'bucket', width), kept), '')
   INTO appends FROM sketch_internal.level WHERE rollup_id = r.id;
   -- One statement empties the log into every level, so each row is added exactly once.
   SELECT buckets INTO changed FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), format(
-    'WITH late AS (%s), emptied AS (DELETE FROM %s)%s SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, '
-    '%L))) FROM late',
+    'WITH late AS (%s), emptied AS (DELETE FROM %s)%s '
+    'SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) FROM late',
     sketch_internal.source_sql(r, sketch_internal.expired(r), shape, 'late_rows'), sketch_internal.store(r, 'late'),
-        appends,
-    finest, r.time_zone)) late(buckets tstzmultirange);
+    appends, finest, r.time_zone)) late(buckets tstzmultirange);
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND changed && kept ORDER BY number LOOP
     shape.width := l.width;
     ranges := sketch_internal.buckets_around(changed, l.width, r.time_zone) * l.kept;

@@ -31,17 +31,16 @@ BEGIN
     ends := coalesce((SELECT lower(part) FROM unnest(pending) part OFFSET sketch_internal.max_ranges() LIMIT 1), ends);
   ELSE
     -- Each batch reads the whole source, so there must be few.
-    batch_rows := greatest(batch_rows, (SELECT sum(c.reltuples)::bigint / 4
-        FROM sketch_internal.source_tree t, pg_class c
-                                        WHERE t.rollup_id = r.id AND c.oid = ANY (t.members::oid[])
-                                        AND c.relkind = 'r'));
+    batch_rows := greatest(batch_rows, (
+      SELECT sum(c.reltuples)::bigint / 4 FROM sketch_internal.source_tree t, pg_class c
+      WHERE t.rollup_id = r.id AND c.oid = ANY (t.members::oid[]) AND c.relkind = 'r'));
   END IF;
   RETURN least(ends, (
     SELECT sketch.bucket_end(at, (sketch_internal.level_of(r, 1)).width, r.time_zone)
-    FROM sketch_internal.query_as(sketch_internal.owner_of(r.source),
-        format('SELECT at FROM %s ORDER BY t OFFSET %s LIMIT 1',
-      sketch_internal.rows_sql(r, pending * sketch_internal.span('-infinity', ends), part => 'times'),
-          batch_rows)) last(at timestamptz)
+    FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
+      'SELECT at FROM %s ORDER BY t OFFSET %s LIMIT 1',
+      sketch_internal.rows_sql(r, pending * sketch_internal.span('-infinity', ends), part => 'times'), batch_rows
+    )) last(at timestamptz)
     WHERE at <@ pending));
 END $$;
 COMMENT ON FUNCTION sketch_internal.batch_end IS 'the bucket boundary that ends a batch of about so many pending rows';
@@ -56,14 +55,14 @@ BEGIN
   SELECT * INTO taken FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), format($sql$
     WITH removed AS (DELETE FROM %1$s WHERE starts < %3$L AND ends > %2$L RETURNING *),
     taken AS (SELECT tstzrange(starts, ends) AS part, is_change FROM removed GROUP BY starts, ends, is_change),
-    put_back AS (INSERT INTO %1$s SELECT lower(rest), upper(rest), is_change
-        FROM taken, unnest(multirange(part) - %4$L) rest)
+    put_back AS (
+      INSERT INTO %1$s SELECT lower(rest), upper(rest), is_change FROM taken, unnest(multirange(part) - %4$L) rest)
     SELECT range_agg(part), range_agg(part) FILTER (WHERE is_change) FROM taken $sql$,
     sketch_internal.store(r, 'notes'), starts, ends, batch)) notes(noted tstzmultirange, changed tstzmultirange);
   PERFORM sketch_internal.forget_notes();
   IF taken.noted IS NOT NULL THEN
-    PERFORM sketch_internal.rebuild_buckets(r, taken.noted * batch,
-        coalesce(taken.changed * batch, '{}') - sketch_internal.expired(r));
+    PERFORM sketch_internal.rebuild_buckets(
+      r, taken.noted * batch, coalesce(taken.changed * batch, '{}') - sketch_internal.expired(r));
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.consume_notes IS 'rebuilds the noted buckets of a range, and removes their notes';
@@ -78,8 +77,8 @@ COMMENT ON FUNCTION sketch_internal.use_maintenance_memory IS 'raises work_mem u
 CREATE FUNCTION sketch_internal.refresh_batch(r sketch_internal.rollup, starts timestamptz, batch_rows bigint)
   RETURNS timestamptz LANGUAGE plpgsql AS $$
 DECLARE
-  ends timestamptz := sketch_internal.batch_end(r, sketch_internal.noted(r) * sketch_internal.span(starts, 'infinity'),
-      batch_rows);
+  ends timestamptz := sketch_internal.batch_end(
+    r, sketch_internal.noted(r) * sketch_internal.span(starts, 'infinity'), batch_rows);
 BEGIN
   PERFORM sketch_internal.use_maintenance_memory();
   IF starts = '-infinity' AND r.horizon > '-infinity' THEN
@@ -215,7 +214,7 @@ COMMENT ON FUNCTION sketch_internal.past_moment IS 'its argument, or an error if
 CREATE FUNCTION sketch.close(rollup text, before timestamptz) RETURNS timestamptz LANGUAGE sketch_definer AS $$
 BEGIN
   before := sketch_internal.past_moment(before);
-  RETURN nullif((sketch_internal.advance_watermark(sketch_internal.catch_up(sketch_internal.lock_rollup(rollup)),
-      before)).watermark, '-infinity');
+  RETURN nullif((sketch_internal.advance_watermark(
+    sketch_internal.catch_up(sketch_internal.lock_rollup(rollup)), before)).watermark, '-infinity');
 END $$;
 COMMENT ON FUNCTION sketch.close IS 'refreshes, makes the buckets before a time final, and returns the watermark';

@@ -7,9 +7,9 @@ COMMENT ON FUNCTION sketch_internal.await_writers IS
 CREATE FUNCTION sketch_internal.seam(r sketch_internal.rollup, l sketch_internal.level) RETURNS tstzmultirange[]
   STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN sketch_internal.cover(r,
-      sketch_internal.span(sketch.bucket_start(r.horizon, l.width, r.time_zone), r.horizon) * l.kept,
-                               sketch_internal.levels_dividing(r, l.width, l.number));
+  RETURN sketch_internal.cover(
+    r, sketch_internal.span(sketch.bucket_start(r.horizon, l.width, r.time_zone), r.horizon) * l.kept,
+    sketch_internal.levels_dividing(r, l.width, l.number));
 END $$;
 COMMENT ON FUNCTION sketch_internal.seam IS
   'the finer buckets needed to rebuild the bucket of a level that straddles the horizon; NULL if they are not kept';
@@ -20,8 +20,8 @@ DECLARE
   width interval;
 BEGIN
   -- Rounding down would leave rows unprotected that the user is about to delete.
-  r.horizon := greatest(r.horizon,
-      sketch_internal.bucket_ceiling(before, (sketch_internal.level_of(r, 1)).width, r.time_zone));
+  r.horizon := greatest(
+    r.horizon, sketch_internal.bucket_ceiling(before, (sketch_internal.level_of(r, 1)).width, r.time_zone));
   LOOP
     SELECT l.width INTO width FROM sketch_internal.level l
     WHERE l.rollup_id = r.id AND sketch_internal.seam(r, l) IS NULL ORDER BY l.number LIMIT 1;
@@ -53,10 +53,10 @@ BEGIN
     PERFORM sketch_internal.consume_notes(r, '-infinity', target);
     -- If one snapshot shows no note, the rows that it shows as logged are in the buckets, and no others are.
     EXIT WHEN (SELECT settled FROM sketch_internal.change_as(owner, format(
-      'WITH counted AS (DELETE FROM %s WHERE at >= %L) SELECT NOT EXISTS (SELECT FROM %s WHERE starts < %4$L AND ends '
-      '> %2$L)',
-      sketch_internal.store(r, 'late_rows'), r.horizon, sketch_internal.store(r, 'notes'),
-          target)) notes(settled boolean));
+      'WITH counted AS (DELETE FROM %s WHERE at >= %L) '
+      'SELECT NOT EXISTS (SELECT FROM %s WHERE starts < %4$L AND ends > %2$L)',
+      sketch_internal.store(r, 'late_rows'), r.horizon, sketch_internal.store(r, 'notes'), target
+    )) notes(settled boolean));
     attempts := attempts + 1;
     IF attempts = 5 AND may_block_writers THEN
       PERFORM sketch_internal.execute_as(owner, format('LOCK %s IN SHARE MODE', sketch_internal.store(r, 'notes')));
@@ -77,8 +77,7 @@ BEGIN
   RETURN sketch_internal.move_horizon(r, sketch_internal.minus(clock_timestamp(), r.source_retention), false);
 EXCEPTION WHEN lock_not_available THEN
   RAISE WARNING 'the horizon of rollup "%" stays where it is, because open transactions may still write behind it',
-      r.name
-    USING HINT = 'The next refresh tries again; sketch.expire waits for them.';
+    r.name USING HINT = 'The next refresh tries again; sketch.expire waits for them.';
   RETURN r;
 END $$;
 COMMENT ON FUNCTION sketch_internal.follow_source_retention IS
@@ -94,11 +93,11 @@ BEGIN
   END IF;
   UPDATE sketch_internal.level SET kept = kept - dropped WHERE rollup_id = r.id AND number = l.number;
   DELETE FROM sketch_internal.bucket
-  WHERE rollup_id = r.id AND level = l.number AND starts >= lower(dropped) AND starts < upper(dropped)
-      AND starts <@ dropped;
-  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source),
-    format('DELETE FROM %s WHERE %s', sketch_internal.level_table(r, l.number),
-        sketch_internal.ranges_sql('bucket', dropped)));
+  WHERE rollup_id = r.id AND level = l.number
+    AND starts >= lower(dropped) AND starts < upper(dropped) AND starts <@ dropped;
+  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format(
+    'DELETE FROM %s WHERE %s', sketch_internal.level_table(r, l.number),
+    sketch_internal.ranges_sql('bucket', dropped)));
 END $$;
 COMMENT ON FUNCTION sketch_internal.keep_only IS
   'drops the buckets of a level outside a set of times; reads then refuse rather than count less';
@@ -110,11 +109,12 @@ BEGIN
   IF r.source_retention IS NOT NULL THEN
     r := sketch_internal.follow_source_retention(r);
   END IF;
-  FOR l IN SELECT * FROM sketch_internal.level
-      WHERE rollup_id = r.id AND retention IS NOT NULL ORDER BY number DESC LOOP
+  FOR l IN
+    SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND retention IS NOT NULL ORDER BY number DESC
+  LOOP
     PERFORM sketch_internal.keep_only(r, l,
-      sketch_internal.span(sketch.bucket_start(sketch_internal.minus(r.watermark, l.retention), l.width, r.time_zone),
-          'infinity')
+      sketch_internal.span(
+        sketch.bucket_start(sketch_internal.minus(r.watermark, l.retention), l.width, r.time_zone), 'infinity')
       + (SELECT coalesce(range_agg((sketch_internal.seam(r, coarser))[l.number]), '{}')
          FROM sketch_internal.level coarser WHERE coarser.rollup_id = r.id AND coarser.number > l.number));
   END LOOP;
@@ -125,8 +125,8 @@ COMMENT ON FUNCTION sketch_internal.apply_retention IS
 CREATE FUNCTION sketch.expire(rollup text, before timestamptz) RETURNS timestamptz LANGUAGE sketch_definer AS $$
 BEGIN
   before := sketch_internal.past_moment(before);
-  RETURN nullif((sketch_internal.move_horizon(sketch_internal.catch_up(sketch_internal.lock_rollup(rollup)), before,
-      true)).horizon, '-infinity');
+  RETURN nullif((sketch_internal.move_horizon(
+    sketch_internal.catch_up(sketch_internal.lock_rollup(rollup)), before, true)).horizon, '-infinity');
 END $$;
 COMMENT ON FUNCTION sketch.expire IS
   'refreshes, then moves and returns the horizon, behind which raw rows may go and their counts stay';

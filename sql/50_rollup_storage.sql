@@ -4,8 +4,8 @@
 
 CREATE FUNCTION sketch_internal.base_type(type oid) RETURNS oid STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN (SELECT CASE typtype WHEN 'd' THEN sketch_internal.base_type(typbasetype) ELSE oid END FROM pg_type
-      WHERE oid = type);
+  RETURN (SELECT CASE typtype WHEN 'd' THEN sketch_internal.base_type(typbasetype) ELSE oid END
+          FROM pg_type WHERE oid = type);
 END $$;
 COMMENT ON FUNCTION sketch_internal.base_type IS 'a type without its domains';
 
@@ -16,8 +16,8 @@ COMMENT ON FUNCTION sketch_internal.holds_enum IS
 
 CREATE FUNCTION sketch_internal.column_sql(a pg_attribute) RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN format('%I %s%s', a.attname, format_type(a.atttypid, -1), ' COLLATE '
-      || nullif(a.attcollation, 0)::regcollation);
+  RETURN format('%I %s%s', a.attname, format_type(a.atttypid, -1),
+                ' COLLATE ' || nullif(a.attcollation, 0)::regcollation);
 END $$;
 COMMENT ON FUNCTION sketch_internal.column_sql IS 'the definition of a column like another';
 
@@ -46,20 +46,20 @@ DECLARE
   probe text := sketch_internal.store(r, 'probe');
   expression text;
 BEGIN
-  EXECUTE format('CREATE TABLE %1$s (LIKE %2$s); ALTER TABLE %1$s OWNER TO %3$s', probe, r.source,
-      sketch_internal.owner_of(r.source)::regrole);
+  EXECUTE format('CREATE TABLE %1$s (LIKE %2$s); ALTER TABLE %1$s OWNER TO %3$s',
+                 probe, r.source, sketch_internal.owner_of(r.source)::regrole);
   FOR expression IN SELECT i.expression FROM sketch_internal.inputs(r) i WHERE i.expression LIKE E'%\n'
                     UNION ALL SELECT r.predicate || E'\n' WHERE r.predicate IS NOT NULL LOOP
     BEGIN
       PERFORM sketch_internal.execute_users_sql(r, format(
-        'ALTER TABLE %s ADD %I integer GENERATED ALWAYS AS (pg_catalog.num_nulls((%s))) STORED', probe,
-            gen_random_uuid(), expression));
+        'ALTER TABLE %s ADD %I integer GENERATED ALWAYS AS (pg_catalog.num_nulls((%s))) STORED',
+        probe, gen_random_uuid(), expression));
     EXCEPTION WHEN invalid_object_definition OR feature_not_supported OR grouping_error OR windowing_error
         OR invalid_column_reference THEN
       RAISE invalid_object_definition USING
         MESSAGE = format('expression "%s" must depend on nothing but the columns of its row', rtrim(expression, E'\n')),
-        HINT = 'As in an index, use immutable functions only, and no subquery or aggregate. For parts of a '
-            'timestamptz, use AT TIME ZONE.';
+        HINT = 'As in an index, use immutable functions only, and no subquery or aggregate. '
+               'For parts of a timestamptz, use AT TIME ZONE.';
     END;
   END LOOP;
   EXECUTE format('DROP TABLE %s', probe);
@@ -71,8 +71,8 @@ CREATE FUNCTION sketch_internal.create_input_view(r sketch_internal.rollup, part
   RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   -- The owner parses the user's SQL, and cannot create in sketch_store.
-  draft text := format('%s.rollup_%s_%s', (SELECT relnamespace::regnamespace FROM pg_class WHERE oid = r.source), r.id,
-      part);
+  draft text := format('%s.rollup_%s_%s',
+                       (SELECT relnamespace::regnamespace FROM pg_class WHERE oid = r.source), r.id, part);
 BEGIN
   PERFORM sketch_internal.execute_users_sql(r,
       format('CREATE VIEW %s WITH (security_invoker) AS SELECT %s FROM %s', draft, select_list, relation));
@@ -102,7 +102,7 @@ BEGIN
     EXECUTE format('SELECT NULL::%s ORDER BY 1', format_type(type, -1));
   END IF;
   RETURN CASE WHEN kind = 'sum' AND type = ANY ('{float4,float8,money}'::regtype[]) THEN 'numeric'
-      ELSE format_type(type, -1) END;
+              ELSE format_type(type, -1) END;
 EXCEPTION WHEN undefined_function THEN
   RAISE datatype_mismatch USING MESSAGE = format('cannot group by column "%s" of type %s', name, type::regtype),
     HINT = 'Cast it in expressions to a type that can be sorted.';
@@ -121,14 +121,14 @@ BEGIN
   PERFORM sketch_internal.create_input_view(r, 'times', times || ' AS counted', r.source::text);
   PERFORM sketch_internal.create_input_view(r, 'probe',
     (SELECT string_agg(format('(%s) AS %s', expression, stored_as), ', ') FROM sketch_internal.inputs(r)),
-        r.source::text);
+    r.source::text);
   SELECT format('%s%s AS counted, %s', times, ' AND (' || r.predicate || E'\n)',
       string_agg(CASE i.kind WHEN 'keywords' THEN sketch_internal.keywords_sql(r, i.name, i.expression, a.atttypid)
                  ELSE format('(%s)::%s', i.expression, sketch_internal.input_cast(i.name, i.kind, a)) END
                  || ' AS ' || i.stored_as, ', ' ORDER BY a.attnum))
   INTO select_list
-  FROM sketch_internal.inputs(r) i JOIN pg_attribute a ON a.attrelid = sketch_internal.store(r, 'probe')::regclass
-      AND a.attname = i.stored_as;
+  FROM sketch_internal.inputs(r) i
+  JOIN pg_attribute a ON a.attrelid = sketch_internal.store(r, 'probe')::regclass AND a.attname = i.stored_as;
   EXECUTE format('DROP VIEW %s', sketch_internal.store(r, 'probe'));
   PERFORM sketch_internal.create_input_view(r, 'rows', select_list, r.source::text);
 
@@ -140,8 +140,8 @@ BEGIN
       MESSAGE = format('a rollup cannot read column "%s", which is not stored', virtual),
       HINT = 'Give its formula in expressions.';
   END IF;
-  PERFORM sketch_internal.create_input_view(r, 'columns', (SELECT string_agg(quote_ident(attname), ', ')
-      FROM unnest(copied)), r.source::text);
+  PERFORM sketch_internal.create_input_view(r, 'columns',
+    (SELECT string_agg(quote_ident(attname), ', ') FROM unnest(copied)), r.source::text);
   EXECUTE format('CREATE TABLE %s (%s) USING heap', sketch_internal.store(r, 'late'),
     (SELECT string_agg(sketch_internal.column_sql(a), ', ') FROM unnest(copied) a));
   PERFORM sketch_internal.create_input_view(r, 'late_rows', select_list, sketch_internal.store(r, 'late'));
@@ -153,8 +153,8 @@ CREATE FUNCTION sketch_internal.create_tables(r sketch_internal.rollup) RETURNS 
 DECLARE
   level integer;
 BEGIN
-  EXECUTE format('CREATE TABLE %s (starts timestamptz NOT NULL, ends timestamptz NOT NULL, is_change boolean NOT NULL) '
-      'USING heap',
+  EXECUTE format(
+    'CREATE TABLE %s (starts timestamptz NOT NULL, ends timestamptz NOT NULL, is_change boolean NOT NULL) USING heap',
     sketch_internal.store(r, 'notes'));
   EXECUTE format('CREATE TABLE %1$s (horizon timestamptz NOT NULL) USING heap; INSERT INTO %1$s VALUES (''-infinity'')',
     sketch_internal.store(r, 'fence'));
@@ -165,9 +165,9 @@ BEGIN
       sketch_internal.level_table(r, level), sketch_internal.column_types_sql(r, true));
     -- A wide row is one whose tenant may be too long for a B-tree.
     IF sketch_internal.all_dimensions(r) <> '{}' THEN
-      EXECUTE format('CREATE INDEX ON %1$s (d1, bucket) WHERE NOT wide; CREATE INDEX ON %1$s (bucket) WHERE wide OR '
-          'overflow IS NOT NULL',
-        sketch_internal.level_table(r, level));
+      EXECUTE format('CREATE INDEX ON %1$s (d1, bucket) WHERE NOT wide; '
+                     'CREATE INDEX ON %1$s (bucket) WHERE wide OR overflow IS NOT NULL',
+                     sketch_internal.level_table(r, level));
     END IF;
   END LOOP;
 END $$;

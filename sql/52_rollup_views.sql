@@ -32,7 +32,7 @@ BEGIN
   RETURN format('SELECT * FROM sketch_internal.query_as(%s, %L) answer(%s)', sketch_internal.owner_of(r.source),
     format('SELECT bucket%s%s FROM (%s) merged', sketch_internal.columns_sql(', d%s', shape.dimensions),
            sketch_internal.shown_measures_sql(r, wants_sketches),
-               sketch_internal.read_sql(r, ranges, shape, wants_sketches)),
+           sketch_internal.read_sql(r, ranges, shape, wants_sketches)),
     sketch_internal.column_types_sql(r, wants_sketches));
 END $$;
 COMMENT ON FUNCTION sketch_internal.shown_rows_sql IS
@@ -52,8 +52,8 @@ CREATE FUNCTION sketch_internal.stale_buckets(r sketch_internal.rollup, level in
 DECLARE
   l sketch_internal.level := sketch_internal.level_of(r, level);
 BEGIN
-  RETURN sketch_internal.buckets_around(sketch_internal.noted(r) + sketch_internal.late_buckets(r), l.width,
-      r.time_zone) * l.kept;
+  RETURN sketch_internal.buckets_around(
+    sketch_internal.noted(r) + sketch_internal.late_buckets(r), l.width, r.time_zone) * l.kept;
 END $$;
 COMMENT ON FUNCTION sketch_internal.stale_buckets IS 'the buckets of a level that the next refresh will write';
 
@@ -93,7 +93,7 @@ DECLARE
 BEGIN
   RETURN QUERY EXECUTE sketch_internal.shown_rows_sql(r,
     sketch_internal.span(sketch.bucket_start(bucket, width, r.time_zone),
-        sketch.bucket_end(bucket, width, r.time_zone)), width,
+                         sketch.bucket_end(bucket, width, r.time_zone)), width,
     (SELECT jsonb_build_object(name, CASE WHEN num_nulls(tenant) = 0 THEN concat(tenant) END)
      FROM sketch_internal.dimension WHERE rollup_id = r.id AND number = 1), wants_sketches);
 END $$;
@@ -169,18 +169,18 @@ BEGIN
   IF cardinality(dimensions) > 1 THEN
     -- Bucket and tenant come from the stored total, so that a condition on them spares the call.
     parts := parts || format(
-      'SELECT stored.bucket, stored.d1%s%s FROM %s stored, sketch_internal.read_overflow(%s, stored.bucket, stored.d1) '
-      'live(%s)
+      'SELECT stored.bucket, stored.d1%s%s
+       FROM %s stored, sketch_internal.read_overflow(%s, stored.bucket, stored.d1) live(%s)
        WHERE stored.overflow IS NOT NULL AND %s',
       sketch_internal.columns_sql(', live.d%s', dimensions[2:]),
-          sketch_internal.columns_sql(', live.m%s', sketch_internal.all_measures(r)),
+      sketch_internal.columns_sql(', live.m%s', sketch_internal.all_measures(r)),
       sketch_internal.level_table(r, l.number), arguments, types, is_direct);
   END IF;
   EXECUTE format(
     'CREATE VIEW %s (bucket, %s, is_final) WITH (security_barrier) AS
      SELECT *, sketch.bucket_end(bucket, %L, %L) <= (SELECT sketch_internal.read_watermark(%L)) FROM (%s) parts',
-    view_name, (SELECT string_agg(quote_ident(name), ', ')
-        FROM unnest(sketch_internal.shown_names(r, wants_sketches)) name),
+    view_name,
+    (SELECT string_agg(quote_ident(name), ', ') FROM unnest(sketch_internal.shown_names(r, wants_sketches)) name),
     l.width, r.time_zone, r.name, array_to_string(parts, ' UNION ALL '));
   EXECUTE format('COMMENT ON VIEW %s IS %L', view_name, format(
     CASE WHEN wants_sketches THEN 'rollup %s by %s, as sketches to merge'
@@ -209,11 +209,11 @@ BEGIN
     stored_columns, sketch_internal.level_table(r, 1));
   EXECUTE format($sql$
     CREATE FUNCTION %1$s(starts timestamptz DEFAULT '-infinity', ends timestamptz DEFAULT 'infinity',
-        filter jsonb DEFAULT NULL)
+                         filter jsonb DEFAULT NULL)
       RETURNS SETOF %2$s STABLE LANGUAGE sql
       BEGIN ATOMIC SELECT %3$s FROM sketch_internal.read_between(%4$L, starts, ends, filter) live(%5$s); END $sql$,
     function_name, sketch_internal.store(r, 'group'), stored_columns, r.name,
-        sketch_internal.column_types_sql(r, true));
+    sketch_internal.column_types_sql(r, true));
   EXECUTE format('COMMENT ON FUNCTION %1$s(timestamptz, timestamptz, jsonb) IS %2$L;
                   GRANT EXECUTE ON FUNCTION %1$s(timestamptz, timestamptz, jsonb) TO PUBLIC',
     function_name, format('the sketches of each group of rollup %s from starts up to ends', r.name));

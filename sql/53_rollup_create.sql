@@ -3,7 +3,7 @@ CREATE FUNCTION sketch_internal.source_column(source regclass, given text)
   RETURNS pg_attribute STABLE LANGUAGE plpgsql AS $$
 DECLARE
   names text[] := ARRAY(SELECT attname::text FROM pg_attribute
-      WHERE attrelid = source AND attnum > 0 AND NOT attisdropped ORDER BY attnum);
+                        WHERE attrelid = source AND attnum > 0 AND NOT attisdropped ORDER BY attnum);
   matched text := names[sketch_internal.match_name(given, names)];
 BEGIN
   IF matched IS NULL THEN
@@ -21,9 +21,9 @@ DECLARE
 BEGIN
   RETURN QUERY
   SELECT place::integer, coalesce(key, (sketch_internal.source_column(source, asked)).attname::text),
-      expressions ->> key
+         expressions ->> key
   FROM unnest(given) WITH ORDINALITY list(asked, place),
-      LATERAL (SELECT derived[sketch_internal.match_name(asked, derived)]) found(key);
+       LATERAL (SELECT derived[sketch_internal.match_name(asked, derived)]) found(key);
 END $$;
 COMMENT ON FUNCTION sketch_internal.resolve_inputs IS
   'each name in a list as a derived column or else a column of the source';
@@ -73,8 +73,8 @@ DECLARE
 BEGIN
   INSERT INTO sketch_internal.level (rollup_id, number, name, width)
   SELECT r.id, row_number() OVER (ORDER BY name::interval, name DESC), name, name::interval
-  FROM (SELECT DISTINCT sketch_internal.width_name(width) FROM unnest(widths) width
-      WHERE width IS NOT NULL) named(name);
+  FROM (SELECT DISTINCT sketch_internal.width_name(width)
+        FROM unnest(widths) width WHERE width IS NOT NULL) named(name);
   IF NOT FOUND THEN
     RAISE invalid_parameter_value USING
       MESSAGE = 'a rollup needs at least one level',
@@ -110,8 +110,8 @@ BEGIN
     IF NOT FOUND THEN
       RAISE invalid_parameter_value USING
         MESSAGE = format('rollup "%s" has no level "%s"', r.name, given.key),
-        HINT = format('Its levels are %s.', ARRAY(SELECT name FROM sketch_internal.level
-            WHERE rollup_id = r.id ORDER BY number));
+        HINT = format('Its levels are %s.',
+                      ARRAY(SELECT name FROM sketch_internal.level WHERE rollup_id = r.id ORDER BY number));
     END IF;
   END LOOP;
 END $$;
@@ -181,11 +181,11 @@ DECLARE
   time_attribute pg_attribute;
   time_type regtype;
 BEGIN
-  IF num_nulls(nullif(name, ''), source, time_column, nullif(distinct_columns, '{}'), lateness, time_zone, max_groups,
-      log2m) > 0 THEN
+  IF num_nulls(nullif(name, ''), source, time_column, nullif(distinct_columns, '{}'),
+               lateness, time_zone, max_groups, log2m) > 0 THEN
     RAISE null_value_not_allowed USING
-      MESSAGE = 'name, source, time_column, distinct_columns, lateness, time_zone, max_groups and log2m must not be '
-          'null or empty',
+      MESSAGE = 'name, source, time_column, distinct_columns, lateness, time_zone, max_groups and log2m '
+                'must not be null or empty',
       HINT = 'The first four are required. Leave the others out for their defaults.';
   ELSIF pg_has_role(sketch_internal.caller(), sketch_internal.owner_of(source), 'USAGE') IS NOT TRUE THEN
     RAISE insufficient_privilege USING
@@ -204,12 +204,12 @@ BEGIN
       HINT = 'Use a column of type timestamptz, timestamp or date.';
   END IF;
 
-  INSERT INTO sketch_internal.rollup (name, source, time_type, time_zone, predicate, lateness, source_retention,
-      max_groups)
+  INSERT INTO sketch_internal.rollup
+    (name, source, time_type, time_zone, predicate, lateness, source_retention, max_groups)
   VALUES (name, source, time_type, sketch_internal.zone_name(time_zone), predicate,
-      sketch_internal.checked_age('lateness', lateness),
+          sketch_internal.checked_age('lateness', lateness),
           sketch_internal.checked_age('source_retention', source_retention),
-              sketch_internal.checked_max_groups(max_groups))
+          sketch_internal.checked_max_groups(max_groups))
   ON CONFLICT DO NOTHING RETURNING * INTO r;
   IF NOT FOUND THEN
     RAISE duplicate_object USING
@@ -269,8 +269,9 @@ DECLARE
   r sketch_internal.rollup;
   dependents text;
 BEGIN
-  IF if_exists AND NOT EXISTS (SELECT FROM sketch_internal.rollup known
-      WHERE lower(known.name) = lower(drop_rollup.rollup)) THEN
+  IF if_exists AND NOT EXISTS (
+    SELECT FROM sketch_internal.rollup known WHERE lower(known.name) = lower(drop_rollup.rollup)
+  ) THEN
     RETURN;
   END IF;
   r := sketch_internal.owned_rollup(rollup);

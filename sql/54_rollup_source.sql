@@ -15,7 +15,7 @@ DECLARE
   width interval := (sketch_internal.level_of(r, 1)).width;
 BEGIN
   RETURN ARRAY[r.id::text, sketch_internal.months_of(width)::text, sketch_internal.seconds_of(width)::bigint::text,
-      r.time_zone];
+               r.time_zone];
 END $$;
 COMMENT ON FUNCTION sketch_internal.capture_arguments IS 'the arguments of a rollup''s triggers';
 
@@ -86,8 +86,8 @@ BEGIN
   FOR t IN SELECT * FROM sketch_internal.triggers(r, relations) WHERE tgenabled <> 'A' LOOP
     EXECUTE format('ALTER TABLE ONLY %s ENABLE ALWAYS TRIGGER %I', t.tgrelid::regclass, t.tgname);
     IF t.tgenabled = 'D' THEN
-      RAISE NOTICE 'trigger % on % stays enabled, since rollup "%" would go stale without it', t.tgname,
-          t.tgrelid::regclass, r.name;
+      RAISE NOTICE 'trigger % on % stays enabled, since rollup "%" would go stale without it',
+        t.tgname, t.tgrelid::regclass, r.name;
     END IF;
   END LOOP;
 END $$;
@@ -122,16 +122,16 @@ DECLARE
   c pg_class;
 BEGIN
   FOR c IN SELECT * FROM pg_class WHERE oid = ANY (relations::oid[]) AND relkind = 'r' LOOP
-    IF EXISTS (SELECT FROM sketch_internal.query_as(c.relowner,
-        format('SELECT true FROM (SELECT %s FROM ONLY %s) times WHERE counted AND %s LIMIT 1',
-         sketch_internal.times_sql(r, (sketch_internal.time_column(r)).attname) || ' AS counted', c.oid::regclass,
-         sketch_internal.times_in_sql(r, sketch_internal.span(r.horizon, 'infinity'))),
-             latest => true) counted(found boolean)) THEN
+    IF EXISTS (SELECT FROM sketch_internal.query_as(c.relowner, format(
+      'SELECT true FROM (SELECT %s FROM ONLY %s) times WHERE counted AND %s LIMIT 1',
+      sketch_internal.times_sql(r, (sketch_internal.time_column(r)).attname) || ' AS counted', c.oid::regclass,
+      sketch_internal.times_in_sql(r, sketch_internal.span(r.horizon, 'infinity'))
+    ), latest => true) counted(found boolean)) THEN
       RAISE dependent_objects_still_exist USING
-        MESSAGE = format('cannot remove table %s from %s, because rollup "%s" counts its rows', c.oid::regclass,
-            r.source, r.name),
-        HINT = format('To keep the counts, first call sketch.expire(%L, before) with a time after its last row. To '
-            'lose them, TRUNCATE it first.', r.name);
+        MESSAGE = format('cannot remove table %s from %s, because rollup "%s" counts its rows',
+                         c.oid::regclass, r.source, r.name),
+        HINT = format('To keep the counts, first call sketch.expire(%L, before) with a time after its last row. '
+                      'To lose them, TRUNCATE it first.', r.name);
     END IF;
   END LOOP;
 END $$;
@@ -151,8 +151,8 @@ BEGIN
       HINT = 'Attach it again in a moment.';
   ELSIF newest_late IS NOT NULL AND was_member THEN
     RAISE object_not_in_prerequisite_state USING
-      MESSAGE = format('cannot attach table %s again, because rollup "%s" would count its expired rows twice', relation,
-          r.name),
+      MESSAGE = format('cannot attach table %s again, because rollup "%s" would count its expired rows twice',
+                       relation, r.name),
       HINT = format('Query it on its own, or first delete its rows from before %s.', r.horizon);
   END IF;
 END $$;
@@ -174,7 +174,7 @@ BEGIN
   PERFORM sketch_internal.require_trackable(joined), sketch_internal.require_no_counted_rows(r, gone);
   UPDATE sketch_internal.source_tree
   SET members = present, departed = ARRAY(SELECT unnest(departed || gone) EXCEPT SELECT unnest(present))
-      WHERE rollup_id = r.id;
+  WHERE rollup_id = r.id;
   PERFORM sketch_internal.drop_triggers(r, gone), sketch_internal.create_triggers(r, joined);
   PERFORM sketch_internal.capture_attached(r, oid, oid = ANY (tree.departed::oid[]))
   FROM pg_class WHERE oid = ANY (joined::oid[]) AND relkind = 'r' AND NOT is_new;
@@ -187,8 +187,8 @@ DECLARE
   wanted integer;
 BEGIN
   FOR wanted IN SELECT id FROM sketch_internal.query_as(sketch_internal.owner_of('sketch_internal.rollup'), format(
-    'SELECT id FROM sketch_internal.source_tree JOIN sketch_internal.rollup ON id = rollup_id WHERE members::oid[] && '
-    '%L ORDER BY id',
+    'SELECT id FROM sketch_internal.source_tree JOIN sketch_internal.rollup ON id = rollup_id '
+    'WHERE members::oid[] && %L ORDER BY id',
     relations::oid[]), latest => true) found(id integer)
   LOOP
     RETURN QUERY SELECT * FROM sketch_internal.rollup WHERE id = wanted;

@@ -11,7 +11,7 @@ BEGIN
   IF sketch_internal.called_by_extension() OR NOT EXISTS (
     SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE (c.oid = relation AND (pg_has_role(sketch_internal.caller(), c.relowner, 'USAGE')
-        OR pg_has_role(sketch_internal.caller(), n.nspowner, 'USAGE')))
+                                 OR pg_has_role(sketch_internal.caller(), n.nspowner, 'USAGE')))
        OR (c.oid = parent AND pg_has_role(sketch_internal.caller(), c.relowner, 'USAGE')
            AND EXISTS (SELECT FROM pg_inherits WHERE (inhrelid, inhparent) = (relation, parent)))) THEN
     RETURN;
@@ -19,9 +19,9 @@ BEGIN
   FOR r IN SELECT * FROM sketch_internal.rollups_over(leaving) WHERE source <> ALL (leaving) LOOP
     IF NOT concurrent THEN
       -- In the order of DROP TABLE: the parent of a partition first.
-      EXECUTE format('LOCK %s',
-          concat((SELECT format('ONLY %s, ', inhparent::regclass) FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
-                                        WHERE inhrelid = relation AND c.relispartition), relation));
+      EXECUTE format('LOCK %s', concat((
+        SELECT format('ONLY %s, ', inhparent::regclass) FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
+        WHERE inhrelid = relation AND c.relispartition), relation));
     END IF;
     PERFORM sketch_internal.require_no_counted_rows(r, ARRAY(
       SELECT unnest(leaving) INTERSECT SELECT unnest(sketch_internal.descendants(ARRAY[r.source]))));
@@ -36,8 +36,8 @@ COMMENT ON FUNCTION sketch_internal.before_ddl IS
 
 CREATE FUNCTION sketch_internal.after_ddl() RETURNS event_trigger LANGUAGE sketch_definer AS $$
 DECLARE
-  touched regclass[] := ARRAY(SELECT DISTINCT objid::regclass FROM pg_event_trigger_ddl_commands()
-      WHERE classid = 'pg_class'::regclass);
+  touched regclass[] := ARRAY(
+    SELECT DISTINCT objid::regclass FROM pg_event_trigger_ddl_commands() WHERE classid = 'pg_class'::regclass);
   r sketch_internal.rollup;
   present regclass[];
 BEGIN
@@ -53,7 +53,7 @@ BEGIN
   ) LOOP
     present := sketch_internal.descendants(ARRAY[r.source]);
     IF NOT EXISTS (SELECT FROM sketch_internal.source_tree t
-        WHERE t.rollup_id = r.id AND ARRAY(SELECT unnest(t.members) ORDER BY 1) = present) THEN
+                   WHERE t.rollup_id = r.id AND ARRAY(SELECT unnest(t.members) ORDER BY 1) = present) THEN
       PERFORM sketch_internal.follow_tree(r);
     END IF;
     PERFORM sketch_internal.require_trackable(present),

@@ -8,10 +8,10 @@ BEGIN
   PERFORM sketch_internal.protect_table(oid) FROM pg_class
   WHERE relnamespace = 'sketch_internal'::regnamespace AND relkind = 'r';
   FOR routine IN
-    SELECT DISTINCT p.oid::regprocedure AS signature, CASE a.grantee WHEN 0 THEN 'PUBLIC'
-        ELSE a.grantee::regrole::text END AS holder
+    SELECT DISTINCT p.oid::regprocedure AS signature,
+                    CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END AS holder
     FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang,
-        aclexplode(coalesce(p.proacl, acldefault('f', p.proowner))) a
+         aclexplode(coalesce(p.proacl, acldefault('f', p.proowner))) a
     WHERE p.pronamespace = 'sketch_internal'::regnamespace AND a.grantee <> p.proowner
       -- Views call these, which check their caller's rights.
       AND l.lanname <> 'sketch_definer'
