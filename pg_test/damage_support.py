@@ -46,7 +46,9 @@ class Files:
         toast = self.toast(table)
         whole = "string_agg(chunk_data, '' ORDER BY chunk_seq)"
         ids = self.db.column(f"SELECT chunk_id FROM {toast} GROUP BY 1 HAVING {whole} = %s", [value])
-        (chunk_id,) = [each for each in ids if struct.pack("<I", each) in row]
+        # A TOAST pointer ends with these two ids. The first alone can match other bytes of the row.
+        toast_id = self.db.value("SELECT %s::regclass::oid", [toast])
+        (chunk_id,) = [each for each in ids if struct.pack("<II", each, toast_id) in row]
         chunk, within = divmod(offset % len(value), 1996)
         ctid = self.db.value(f"SELECT ctid::text FROM {toast} WHERE (chunk_id, chunk_seq) = ({chunk_id}, {chunk})")
         start, _ = row_span(self.path(toast).read_bytes(), ctid)
