@@ -96,6 +96,16 @@ def test_a_column_converts_to_its_precision_on_every_way_in(db):
     db.fails("22000", f"INSERT INTO t VALUES ({of(9000, 8)})")
 
 
+@pytest.mark.parametrize("log2m", [4, 11])
+def test_adding_one_at_a_time_equals_the_aggregate(db, log2m):
+    same = db.column(f"""
+        WITH RECURSIVE steps (n, h) AS (
+            SELECT 0, hll_empty({log2m}) UNION ALL SELECT n + 1, hll_add(h, n / 2) FROM steps WHERE n < 600)
+        SELECT h = (SELECT hll_add_agg(g / 2, {log2m}) FROM generate_series(0, n - 1) g) FROM steps WHERE n > 0
+    """)
+    assert same == [True] * 600
+
+
 def test_compare_says_how_far_off_a_count_is(db):
     estimate, lower, upper = db.row(f"SELECT * FROM hll_bounds({of(100_000)})")
     assert lower < 100_000 < upper and (upper - lower) / estimate == pytest.approx(2 * 1.96 * 0.0075, rel=0.05)

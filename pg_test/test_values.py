@@ -98,6 +98,16 @@ def test_every_pair_counts_as_equality_says(db, type_name):
     assert db.value(f"SELECT count(*) FROM ({listed} INTERSECT {counted}) agreed") == exact
 
 
+def test_large_json_counts_as_equality_says(db):
+    # Past 32 children, a container stores offsets as well as lengths.
+    documents = """
+        SELECT jsonb_object_agg(repeat('k', n), CASE n % 3 WHEN 0 THEN to_jsonb(round((n = changed)::int, scale))
+                                WHEN 1 THEN jsonb_build_array(n = changed, NULL) ELSE to_jsonb((n = changed)::text) END)
+        FROM generate_series(1, 70) changed, generate_series(0, 2) scale, generate_series(1, 70) n GROUP BY changed, scale
+    """
+    assert db.row(f"SELECT count(DISTINCT v), approx_count_distinct(v) FROM ({documents}) d (v)") == (70, 70)
+
+
 def test_random_numerics_and_rows_agree_with_count_distinct(db):
     rng = random.Random(1)
     numbers = [f"{rng.randint(-30, 30)}.{'0' * rng.randint(0, 9)}e{rng.randint(-9, 22)}" for _ in range(3000)]

@@ -38,6 +38,11 @@ pub fn select(bytes: &[u8], mut earlier: u32) -> Option<u32> {
     None
 }
 
+#[inline(always)]
+pub fn set(bytes: &mut [u8], position: usize) {
+    bytes[position / 8] |= 1 << (position % 8);
+}
+
 /// Packs fields, in order, into a buffer that has room for them.
 pub struct Writer<'a> {
     bytes: &'a mut [u8],
@@ -52,12 +57,12 @@ impl<'a> Writer<'a> {
         Self { bytes, written: 0, word: 0, used: 0 }
     }
 
-    /// `width` may be any length; the bits above `value` are zeros.
+    /// `width` is at most 32.
     #[inline(always)]
     pub fn push(&mut self, value: u32, width: usize) {
         self.word |= u64::from(value) << self.used;
         self.used += width;
-        while self.used >= 32 {
+        if self.used >= 32 {
             self.bytes[self.written..self.written + 4].copy_from_slice(&(self.word as u32).to_le_bytes());
             self.written += 4;
             self.word >>= 32;

@@ -26,11 +26,14 @@ pub trait Append<T> {
     fn append_slice(&mut self, items: &[T]);
 }
 
-impl<T: Copy + Default, M: Memory> Append<T> for Vec<T, M> {
-    #[inline]
+impl<T: Copy, M: Memory> Append<T> for Vec<T, M> {
+    #[inline(always)]
     fn append_slice(&mut self, items: &[T]) {
-        let start = self.len();
-        self.resize(start + items.len(), T::default());
-        self[start..].copy_from_slice(items);
+        self.reserve(items.len());
+        // SAFETY: there is room for the items, and they cannot lie in a vector that is borrowed mutably.
+        unsafe {
+            self.as_mut_ptr().add(self.len()).copy_from_nonoverlapping(items.as_ptr(), items.len());
+            self.set_len(self.len() + items.len());
+        }
     }
 }

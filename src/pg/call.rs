@@ -128,6 +128,13 @@ impl Call {
         self.datum(index).map(|datum| unsafe { varlena::lend(datum, read) }).transpose()
     }
 
+    /// A varlena argument's bytes, for a shortcut: `None` if they would need detoasting.
+    #[inline(always)]
+    pub fn bytes_in_place(&self, index: usize) -> Option<&[u8]> {
+        // SAFETY: the argument is declared as a varlena type.
+        unsafe { varlena::in_place(self.datum(index)?) }
+    }
+
     /// A varlena argument, if it is stored out of line.
     #[inline(always)]
     pub fn toasted(self, index: usize) -> Option<Toasted> {

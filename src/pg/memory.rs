@@ -51,6 +51,13 @@ impl Context {
     }
 }
 
+// Used as below, these raise no error. So they go without pgrx's guard, which costs more than a small allocation.
+unsafe extern "C" {
+    fn MemoryContextAllocExtended(context: pg_sys::MemoryContext, size: usize, flags: i32) -> *mut c_void;
+    fn pfree(chunk: *mut c_void);
+}
+const SMALL_BYTES: usize = 1 << 20;
+
 // SAFETY: a chunk stays valid until it is freed or its context ends, and any copy of `Context` can free it.
 unsafe impl Allocator for Context {
     #[inline(never)]
@@ -59,7 +66,15 @@ unsafe impl Allocator for Context {
         // SAFETY: the context is live, and running out of memory raises an error. An over-aligned start lies from one
         // word to `padding` bytes into the chunk, which leaves room for the chunk's address just before it.
         unsafe {
-            let chunk = pg_sys::MemoryContextAllocHuge(self.0, layout.size() + padding);
+            let size = layout.size() + padding;
+            let mut chunk = if size <= SMALL_BYTES {
+                MemoryContextAllocExtended(self.0, size, pg_sys::MCXT_ALLOC_NO_OOM as i32)
+            } else {
+                std::ptr::null_mut()
+            };
+            if chunk.is_null() {
+                chunk = pg_sys::MemoryContextAllocHuge(self.0, size);
+            }
             if layout.size() >= 2 * HUGE_PAGE_BYTES {
                 prefer_huge_pages(chunk, layout.size());
             }
@@ -77,7 +92,7 @@ unsafe impl Allocator for Context {
         // SAFETY: the memory came from `allocate`, with this layout.
         unsafe {
             let start = start.as_ptr().cast::<c_void>();
-            pg_sys::pfree(if is_over_aligned(layout) { start.cast::<*mut c_void>().sub(1).read() } else { start });
+            pfree(if is_over_aligned(layout) { start.cast::<*mut c_void>().sub(1).read() } else { start });
         }
     }
 }

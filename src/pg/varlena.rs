@@ -108,3 +108,14 @@ pub unsafe fn stored_len(value: *const u8) -> usize {
         }
     }
 }
+
+/// The value with a full header, aligned, and detoasted into the current context if need be.
+///
+/// # Safety
+/// `datum` is a varlena.
+#[inline(always)]
+pub unsafe fn flat(datum: Datum) -> *mut pg_sys::varlena {
+    let value = datum.cast_mut_ptr::<pg_sys::varlena>();
+    // SAFETY: by this function's contract.
+    unsafe { if *value.cast::<u8>() & 3 == 0 { value } else { pg_sys::pg_detoast_datum(value) } }
+}

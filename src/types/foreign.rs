@@ -17,13 +17,18 @@ fn hash_word<const LEN: usize>(call: Call) -> Option<Datum> {
     Some(foreign::hash(&call.datum(0)?.value().to_le_bytes()[..LEN], seed(call)?).into())
 }
 
+#[inline(always)]
+fn hash_in_place(call: Call) -> Option<Datum> {
+    Some(foreign::hash(call.bytes_in_place(0)?, seed(call)?).into())
+}
+
 sql_function! {
     fn hll_hash_1(call) unless [hash_word::<1>] { Ok(hash_word::<1>(call)) }
     fn hll_hash_2(call) unless [hash_word::<2>] { Ok(hash_word::<2>(call)) }
     fn hll_hash_4(call) unless [hash_word::<4>] { Ok(hash_word::<4>(call)) }
     fn hll_hash_8(call) unless [hash_word::<8>] { Ok(hash_word::<8>(call)) }
 
-    fn hll_hash_bytes(call) {
+    fn hll_hash_bytes(call) unless [hash_in_place] {
         Ok(call.with_bytes(0, |bytes| Ok(seed(call).map(|seed| foreign::hash(bytes, seed).into())))?.flatten())
     }
 

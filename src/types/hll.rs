@@ -1,11 +1,12 @@
 //! The SQL functions of `hll`.
 
-use super::generic::{SqlSketch, add_step, aggregated, decoded, encoded, with_stored};
+use super::generic::{SqlSketch, add, add_step, aggregated, decoded, encoded, with_stored};
 use crate::pg::call::{Call, Returned, float8};
 use crate::pg::memory::Context;
 use crate::pg::varlena;
 use pgrx::IntoDatum;
 use pgrx::pg_sys::Datum;
+use sketch_core::hll::stored::Added;
 use sketch_core::hll::{self, Overlap, Summary, UNSET, check_precision, foreign};
 use sketch_core::{Error, Fault, Result, Sketch};
 
@@ -50,7 +51,6 @@ sketch_functions! { Hll:
     hll_recv = receive,
     hll_from_bytea = from_bytea,
     hll_empty = empty,
-    hll_add = add,
     hll_merge = merge,
     hll_merge_step = merge_step,
     hll_combine = combine,
@@ -82,7 +82,26 @@ fn buffer_value(call: Call) -> Option<Datum> {
     (has_precision && sketch.try_buffer(call.hashed_in_place(1)?)).then(|| call.datum(0))?
 }
 
+/// `None` if the sketch must be decoded.
+fn add_to_list(call: Call) -> Returned {
+    let Some(value) = call.hashed(1)? else { return Ok(None) };
+    let mut added = Added::Declined;
+    let written = varlena::build(|out| {
+        added = with_stored(call, 0, |stored| hll::stored::add_to_list(stored, value, out))?.unwrap_or(Added::Declined);
+        Ok(())
+    })?;
+    Ok(match added {
+        Added::AlreadyThere => call.datum(0),
+        Added::Written => Some(written),
+        Added::Declined => None,
+    })
+}
+
 sql_function! {
+    fn hll_add(call) {
+        add_to_list(call)?.map_or_else(|| add::<Hll>(call), |sketch| Ok(Some(sketch)))
+    }
+
     fn hll_add_step(call) unless [buffer_value] {
         add_step::<Hll>(call)
     }

@@ -25,26 +25,21 @@ impl Sections {
     }
 }
 
+#[inline(always)]
 pub fn encode<M: Memory>(sorted: &[Token], memory: M) -> Vec<u8, M> {
     let Sections { low_width, low_bytes, high_bytes } = Sections::of(sorted.len());
     let rank_bits: u32 = sorted.iter().map(|&token| token::rank(token)).sum();
     let mut payload = filled(0, low_bytes + high_bytes + rank_bits.div_ceil(8) as usize, memory);
     let (lows, rest) = payload.split_at_mut(low_bytes);
     let (highs, ranks) = rest.split_at_mut(high_bytes);
-    let (mut lows, mut highs, mut ranks) = (Writer::new(lows), Writer::new(highs), Writer::new(ranks));
-    let mut previous_high = 0;
-    for &token in sorted {
-        let high = token::key(token) >> low_width;
+    let (mut lows, mut rank_end) = (Writer::new(lows), 0);
+    for (index, &token) in sorted.iter().enumerate() {
         lows.push(token::key(token) & ((1 << low_width) - 1), low_width as usize);
-        highs.push(0, (high - previous_high) as usize);
-        highs.push(1, 1);
-        ranks.push(0, token::rank(token) as usize - 1);
-        ranks.push(1, 1);
-        previous_high = high;
+        bits::set(highs, index + (token::key(token) >> low_width) as usize);
+        rank_end += token::rank(token) as usize;
+        bits::set(ranks, rank_end - 1);
     }
     lows.finish();
-    highs.finish();
-    ranks.finish();
     payload
 }
 

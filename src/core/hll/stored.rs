@@ -1,12 +1,12 @@
 //! A stored hll, checked but not decoded.
 
 use super::dense::Dense;
-use super::{PRECISIONS, Summary, UNSET, list, max_rank, most_tokens};
+use super::{PRECISIONS, Summary, UNSET, list, max_rank, most_tokens, token};
 use crate::cpu::vectorized;
-use crate::envelope::Stored;
-use crate::hash::Identity;
+use crate::envelope::{Stored, seal};
+use crate::hash::{Hashed, Identity};
 use crate::header::{Header, Layout};
-use crate::{Error, Memory, Result};
+use crate::{Append, Error, Memory, Result, Vec};
 
 /// The precision of a stored hll whose header makes sense.
 #[inline(always)]
@@ -63,4 +63,43 @@ impl Summary {
             other => Err(other.is_not("hll")),
         }
     }
+}
+
+/// What came of adding a value to a stored list.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Added {
+    AlreadyThere,
+    Written,
+    /// The sketch is not a list with room for this kind of value, so it must be decoded.
+    Declined,
+}
+
+/// Adds one value with no set built and nothing sorted, and appends the new sketch to `out`.
+pub fn add_to_list<M: Memory>(stored: &Stored, value: Hashed, out: &mut Vec<u8, M>) -> Result<Added> {
+    let (header, memory) = (&stored.head.header, *out.allocator());
+    let (precision, Layout::HllList { tokens, .. }) = (precision(header)?, header.layout) else {
+        return Ok(Added::Declined);
+    };
+    if header.identity != value.identity || tokens as usize == most_tokens(precision) {
+        return Ok(Added::Declined);
+    }
+    let (new, mut longer) = (token::of_hash(value.hash), Vec::new_in(memory));
+    let insert = |sorted: &[token::Token]| {
+        if let Err(place) = sorted.binary_search(&new) {
+            longer.reserve_exact(sorted.len() + 1);
+            [&sorted[..place], &[new], &sorted[place..]].into_iter().for_each(|part| longer.append_slice(part));
+        }
+    };
+    vectorized(
+        #[inline(always)]
+        || list::decode(&stored.payload(memory), tokens as usize, insert),
+    )?;
+    if longer.is_empty() {
+        return Ok(Added::AlreadyThere);
+    }
+    let payload = vectorized(
+        #[inline(always)]
+        || list::encode(&longer, memory),
+    );
+    seal(Layout::HllList { precision, tokens: tokens + 1 }, header.identity, &payload, out).map(|()| Added::Written)
 }

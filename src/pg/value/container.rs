@@ -2,6 +2,7 @@
 
 use super::{Buffer, Encoder, resolve};
 use crate::pg::memory::Context;
+use crate::pg::varlena::flat;
 use pgrx::pg_sys::{self, Datum, Oid};
 use sketch_core::{Append, Memory, Result, Vec};
 use std::ffi::c_char;
@@ -32,7 +33,7 @@ impl Array {
         let (mut values, mut nulls, mut count) = (null_mut(), null_mut(), 0);
         // SAFETY: a flat array's lengths and lower bounds follow its header, and it has `count` elements.
         unsafe {
-            let array = pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast::<pg_sys::ArrayType>();
+            let array = flat(datum).cast::<pg_sys::ArrayType>();
             let Self { element_type, len, by_value, alignment, .. } = *self;
             pg_sys::deconstruct_array(
                 array,
@@ -106,7 +107,7 @@ impl Range {
     pub unsafe fn encode(&mut self, datum: Datum, out: &mut Buffer, depth: usize) -> Result<()> {
         // SAFETY: the value is detoasted, and a multirange gives `count` ranges.
         unsafe {
-            let value = pg_sys::pg_detoast_datum(datum.cast_mut_ptr());
+            let value = flat(datum);
             if !self.is_multirange {
                 return self.encode_range(value.cast(), out, depth);
             }
@@ -193,7 +194,7 @@ impl Row {
     pub unsafe fn encode(&mut self, datum: Datum, out: &mut Buffer, depth: usize) -> Result<()> {
         // SAFETY: a row's header names its type, and the row is taken apart by that type's current descriptor.
         unsafe {
-            let header = pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast::<pg_sys::HeapTupleHeaderData>();
+            let header = flat(datum).cast::<pg_sys::HeapTupleHeaderData>();
             let described = ((*header).t_choice.t_datum.datum_typeid, (*header).t_choice.t_datum.datum_typmod);
             let was_altered = self.version.is_some_and(|(entry, version)| (*entry).tupDesc_identifier != version);
             if described != self.described || was_altered {

@@ -72,7 +72,7 @@ impl Scalar {
                     out.append_slice(bits);
                 }
                 Self::Octets(len) => out.append_slice(std::slice::from_raw_parts(datum.cast_mut_ptr(), len)),
-                Self::Jsonb => jsonb::encode(datum, out, depth)?,
+                Self::Jsonb => jsonb::encode(bytes(datum), out, depth)?,
             }
         }
         Ok(())
@@ -86,14 +86,18 @@ fn float(value: f64, out: &mut Buffer) {
 }
 
 /// SQL_ASCII names no encoding, so its bytes are taken as they are.
+#[inline]
 pub fn server_text_is_utf8() -> bool {
-    // SAFETY: it reads a global.
-    matches!(unsafe { pg_sys::GetDatabaseEncoding() } as u32, pg_sys::pg_enc::PG_UTF8 | pg_sys::pg_enc::PG_SQL_ASCII)
+    unsafe extern "C" {
+        // It only reads a global, so it needs no guard.
+        safe fn GetDatabaseEncoding() -> u32;
+    }
+    matches!(GetDatabaseEncoding(), pg_sys::pg_enc::PG_UTF8 | pg_sys::pg_enc::PG_SQL_ASCII)
 }
 
 /// Appends text in the server's encoding as UTF-8.
 pub fn append_utf8(text: &[u8], out: &mut Buffer) {
-    if text.is_ascii() || server_text_is_utf8() {
+    if server_text_is_utf8() || text.is_ascii() {
         return out.append_slice(text);
     }
     // SAFETY: the encodings differ and the text is not empty, so the result is a new C string.
@@ -106,10 +110,13 @@ pub fn append_utf8(text: &[u8], out: &mut Buffer) {
 
 /// Appends the canonical encoding of text in the server's encoding.
 pub fn append_text(text: &[u8], out: &mut Buffer) {
+    if server_text_is_utf8() {
+        return out.append_slice(text);
+    }
     let start = out.len();
     append_utf8(text, out);
     // EUC_JP has two codes for some characters, and `=` tells them apart. No UTF-8 holds the byte 0xFF.
-    if !server_text_is_utf8() && in_server_encoding(&out[start..]) != text {
+    if in_server_encoding(&out[start..]) != text {
         out.push(0xFF);
         out.append_slice(text);
     }
