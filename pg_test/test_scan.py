@@ -187,6 +187,24 @@ def test_errors_are_those_of_the_ordinary_plan(db):
     db.run("INSERT INTO t VALUES (NULL, 1)")
     db.fails("22000", "SELECT approx_count_distinct(p) FROM t", says="point")
     db.fails("22023", "SELECT approx_count_distinct(n, 3) FROM t", says="not 3")
+    assert db.value("SELECT approx_count_distinct(n) FROM t WHERE n > 99 AND n > 100 / (SELECT 0)") == 0
+    db.fails("22012", "SELECT approx_count_distinct(n) FROM t WHERE n > 100 / (SELECT 0)")
+
+
+def test_a_finished_partition_gives_its_memory_back(session):
+    query = "SELECT tenant, hll_add_agg(at) FROM parted GROUP BY tenant"
+    assert session.plan(query).count("SketchScan") == 3
+    session.run(f"BEGIN; DECLARE groups CURSOR FOR {query}; FETCH groups")
+    held = "SELECT max(total_bytes) FROM pg_backend_memory_contexts WHERE name = 'pg_sketch'"
+    assert session.value(held) <= 1024
+
+
+def test_rescans_compile_their_bounds_once(session):
+    if not session.value("SELECT set_config('jit', 'on', false) = 'on' AND pg_jit_available()"):
+        pytest.skip("this PostgreSQL has no JIT")
+    session.run("SET jit_above_cost = 0")
+    query = "SELECT (SELECT hll_add_agg(id) FROM child WHERE tenant = g + 1) FROM generate_series(1, 50) g"
+    assert session.value(f"EXPLAIN (ANALYZE, FORMAT json) {query}")[0]["JIT"]["Functions"] < 30
 
 
 COUNT = "SELECT approx_count_distinct(n) FROM t"

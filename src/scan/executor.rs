@@ -8,6 +8,7 @@ use crate::pg::memory::{Context, hash_memory_limit};
 use pgrx::pg_guard;
 use pgrx::pg_sys::ffi::pg_guard_ffi_boundary;
 use pgrx::pg_sys::{self, CustomScanState, ScanOptions, TupleTableSlot};
+use sketch_core::Vec;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::null_mut;
@@ -23,6 +24,8 @@ struct State {
     /// The groups that are still to be handed on.
     ready: Range<usize>,
     is_at_end: bool,
+    /// The bounds of conditions, kept across passes, since each compiling may call the JIT.
+    compiled: Vec<*mut pg_sys::ExprState, Context>,
 }
 
 static mut METHODS: pg_sys::CustomExecMethods = pg_sys::CustomExecMethods {
@@ -46,8 +49,15 @@ pub unsafe extern "C-unwind" fn create(_plan: *mut pg_sys::CustomScan) -> *mut p
     let mut node = CustomScanState { methods: &raw const METHODS, ..Default::default() };
     node.ss.ps.type_ = pg_sys::NodeTag::T_CustomScanState;
     let memory = Context::current();
-    let state =
-        State { node, scan: null_mut(), pass_memory: memory.child(), work: None, ready: 0..0, is_at_end: false };
+    let state = State {
+        node,
+        scan: null_mut(),
+        pass_memory: memory.child(),
+        work: None,
+        ready: 0..0,
+        is_at_end: false,
+        compiled: Vec::new_in(memory),
+    };
     (&raw mut *memory.keep(state)).cast()
 }
 
@@ -77,7 +87,11 @@ unsafe extern "C-unwind" fn next_group(node: *mut pg_sys::ScanState) -> *mut Tup
         if state.ready.is_empty() && !state.is_at_end {
             state.read_table();
         }
-        let (Some(group), Some(work)) = (state.ready.next(), &mut state.work) else { return slot };
+        let (Some(group), Some(work)) = (state.ready.next(), &mut state.work) else {
+            // A table may have thousands of partitions, each with a node of its own.
+            state.end_work();
+            return slot;
+        };
         let mut column = 0;
         let put = |value: Option<pg_sys::Datum>| {
             *(*slot).tts_values.add(column) = value.unwrap_or(pg_sys::Datum::null());
@@ -113,7 +127,7 @@ impl State {
                 if self.is_at_end {
                     break;
                 }
-                let removed = work.filter();
+                let removed = work.filter(|bound| self.evaluate(bound));
                 if let Some(instruments) = self.node.ss.ps.instrument.as_mut() {
                     instruments.nfiltered1 += removed as f64;
                 }
@@ -125,23 +139,38 @@ impl State {
     }
 
     unsafe fn start_work(&mut self) -> &'static mut Work {
-        let node = &raw mut self.node.ss.ps;
-        // SAFETY: the plan is the one that the planner read, and each bound is an expression of an integer-like type.
+        // SAFETY: the plan is the one that the planner read.
         unsafe {
-            let plan = &*(*node).plan.cast::<pg_sys::CustomScan>();
+            let plan = &*self.node.ss.ps.plan.cast::<pg_sys::CustomScan>();
             let job = Job::read(plan.custom_scan_tlist, plan.scan.plan.qual).expect("the planner has read this job");
-            let evaluate = |bound: *mut pg_sys::Node| {
-                let (mut is_null, expression) = (false, pg_sys::ExecInitExpr(bound.cast(), node));
-                let run = (*expression).evalfunc.expect("the expression is ready");
-                let value = pg_guard_ffi_boundary(|| run(expression, (*node).ps_ExprContext, &mut is_null)).value();
-                (!is_null).then(|| match pg_sys::get_typlen(pg_sys::exprType(bound)) {
-                    2 => (value as i16).into(),
-                    4 => (value as i32).into(),
-                    _ => value as i64,
-                })
-            };
-            let (shape, memory) = ((*self.node.ss.ss_currentRelation).rd_att, self.pass_memory);
-            memory.keep(memory.enter(|| Work::new(job, shape, evaluate, memory)))
+            self.pass_memory.keep(Work::new(job, (*self.node.ss.ss_currentRelation).rd_att, self.pass_memory))
+        }
+    }
+
+    fn end_work(&mut self) {
+        (self.work, self.ready) = (None, 0..0);
+        self.pass_memory.reset();
+    }
+
+    /// `bound` is an expression of an integer-like type, from this node's plan.
+    unsafe fn evaluate(&mut self, bound: *mut pg_sys::Node) -> Option<i64> {
+        let (node, mut is_null) = (&raw mut self.node.ss.ps, false);
+        // SAFETY: the expression is compiled for this node, in memory that lasts as long as it does.
+        unsafe {
+            let known = self.compiled.iter().copied().find(|&it| (*it).expr == bound.cast());
+            let expression = known.unwrap_or_else(|| {
+                let expression = self.compiled.allocator().enter(|| pg_sys::ExecInitExpr(bound.cast(), node));
+                self.compiled.push(expression);
+                expression
+            });
+            let (run, context) = ((*expression).evalfunc.expect("the expression is ready"), (*node).ps_ExprContext);
+            let value =
+                self.pass_memory.enter(|| pg_guard_ffi_boundary(|| run(expression, context, &mut is_null))).value();
+            (!is_null).then(|| match pg_sys::get_typlen(pg_sys::exprType(bound)) {
+                2 => (value as i16).into(),
+                4 => (value as i32).into(),
+                _ => value as i64,
+            })
         }
     }
 }
@@ -151,9 +180,9 @@ unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
     // SAFETY: the node is a `State`.
     unsafe {
         let state = &mut *node.cast::<State>();
-        (state.work, state.ready, state.is_at_end) = (None, 0..0, false);
+        state.end_work();
+        state.is_at_end = false;
         pg_sys::ReScanExprContext(state.node.ss.ps.ps_ExprContext);
-        state.pass_memory.reset();
         if !state.scan.is_null() {
             pg_sys::heap_rescan(state.scan, null_mut(), false, false, false, false);
         }

@@ -14,6 +14,11 @@ use std::ops::RangeInclusive;
 /// What a column must hold for its row to pass.
 enum Test {
     IsNull(bool),
+    /// Its bound is evaluated when a row first reaches it, as in the ordinary plan.
+    Compare {
+        strategy: u32,
+        bound: *mut pg_sys::Node,
+    },
     Within(RangeInclusive<i64>),
     Never,
 }
@@ -42,26 +47,16 @@ pub struct Work {
 }
 
 impl Work {
-    /// `evaluate` gives the value of a condition's bound.
-    ///
     /// # Safety
     /// The job is over the open table that `shape` describes, and only that table's rows are put in `rows`.
-    pub unsafe fn new(
-        job: Job,
-        shape: pg_sys::TupleDesc,
-        evaluate: impl Fn(*mut pg_sys::Node) -> Option<i64>,
-        memory: Context,
-    ) -> Self {
+    pub unsafe fn new(job: Job, shape: pg_sys::TupleDesc, memory: Context) -> Self {
         // SAFETY: by this function's contract.
         let column_at = |place| unsafe { Column::new(shape, place, memory) };
         let (mut outputs, mut tests) = (Vec::new_in(memory), Vec::new_in(memory));
         let (mut keys, mut sources) = (Vec::new_in(memory), Vec::new_in(memory));
         tests.extend(job.conditions.into_iter().map(|condition| match condition {
             Condition::IsNull { column, wanted } => (column_at(column), Test::IsNull(wanted)),
-            Condition::Compare { column, strategy, bound } => (
-                column_at(column),
-                evaluate(bound).and_then(|bound| passing(strategy, bound)).map_or(Test::Never, Test::Within),
-            ),
+            Condition::Compare { column, strategy, bound } => (column_at(column), Test::Compare { strategy, bound }),
         }));
         for output in job.outputs {
             match output {
@@ -88,16 +83,19 @@ impl Work {
         }
     }
 
-    /// Drops the rows that fail a condition, and returns how many there were.
-    pub fn filter(&mut self) -> usize {
+    /// Drops the rows that fail a condition, and returns how many there were. `evaluate` gives a bound's value.
+    pub fn filter(&mut self, mut evaluate: impl FnMut(*mut pg_sys::Node) -> Option<i64>) -> usize {
         let before = self.rows.len();
-        for (column, test) in &self.tests {
+        for (column, test) in &mut self.tests {
+            if let (&mut Test::Compare { strategy, bound }, false) = (&mut *test, self.rows.is_empty()) {
+                *test = evaluate(bound).and_then(|bound| passing(strategy, bound)).map_or(Test::Never, Test::Within);
+            }
             let mut kept = 0;
             let rows = &mut self.rows[..];
             for place in 0..rows.len() {
                 let row = rows[place];
                 rows[kept] = row;
-                kept += usize::from(match (test, column.of(row)) {
+                kept += usize::from(match (&*test, column.of(row)) {
                     (Test::IsNull(wanted), value) => value.is_none() == *wanted,
                     (Test::Within(range), Some(value)) => {
                         (*range.start()..=*range.end()).contains(&(value.value() as i64))
