@@ -1,8 +1,10 @@
 """The demo and the retail example, run as a user runs them."""
 
 import gzip
+import random
 import re
 import subprocess
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -71,7 +73,21 @@ def test_the_retail_example_reconciles_with_the_published_figures(rows):
         assert all(float(grains[grain, measure][3].rstrip("%")) < 2 for grain in ("month", "country"))
 
 
-def test_the_warehouse_stands_beside_its_exact_answers(rows):
+@pytest.fixture
+def made_up_rows(tmp_path):
+    rng, path = random.Random(1), tmp_path / "made up.csv"
+    goods = ["CHRISTMAS TREE", "RED BAG", "RED CANDLE", "CAKE TIN", "RED MUG", "TIN BOX", "WHITE LANTERN"]
+    lines = [HEADER]
+    for invoice in range(2900):
+        at, item = datetime(2010, 12, 1, 8) + timedelta(hours=3.08 * invoice), rng.randrange(7)
+        lines.append(f"{invoice},{71047 + item},{goods[item]},{item + 1},{at},1.25,{rng.randrange(400)}.0,France\n")
+    path.write_text("".join(lines))
+    return printed_rows(throwaway(ROOT / "examples/retail/run.sh", path))
+
+
+@pytest.mark.parametrize("source", ["rows", "made_up_rows"])
+def test_the_warehouse_stands_beside_its_exact_answers(request, source):
+    rows = request.getfixturevalue(source)
     categories = table_under(rows, "category", "buyers")
     assert len(categories) == 6
     for _, buyers, exact_buyers, ratio, exact_ratio in categories:

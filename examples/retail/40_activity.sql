@@ -14,10 +14,12 @@ WITH months AS (
 ), visits AS (
     SELECT DISTINCT date_trunc('month', at) AS bucket, buyer FROM sold
 )
-SELECT to_char(later.bucket, 'YYYY-MM') AS retained_in, common AS estimate, common_lower, common_upper,
-       (SELECT count(*) FROM visits AS a JOIN visits AS b USING (buyer)
-        WHERE a.bucket = earlier.bucket AND b.bucket = later.bucket) AS exact,
-       to_char(100.0 * common / nullif(common + only_a, 0), '990.0%') AS retention
+SELECT to_char(later.bucket, 'YYYY-MM') AS retained_in, common AS estimate, common_lower, common_upper, exact,
+       to_char(100.0 * common / nullif(common + only_a, 0), '990.0%') AS retention,
+       to_char(100.0 * exact / nullif(exact_before, 0), '990.0%') AS exact_retention
 FROM months AS earlier JOIN months AS later ON later.bucket = earlier.bucket + interval '1 month',
-     hll_overlap(earlier.buyers, later.buyers)
+     hll_overlap(earlier.buyers, later.buyers),
+     LATERAL (SELECT count(a.buyer) AS exact_before, count(b.buyer) AS exact
+              FROM visits AS a LEFT JOIN visits AS b ON b.buyer = a.buyer AND b.bucket = later.bucket
+              WHERE a.bucket = earlier.bucket) AS counted
 ORDER BY 1;
