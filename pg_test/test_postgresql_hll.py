@@ -1,6 +1,10 @@
 """Values and names from postgresql-hll, with that extension as the oracle."""
 
+import re
+
 import pytest
+
+from harness.cluster import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +98,7 @@ def test_their_names_work(db):
     for sketch in f"hll_add(hll_empty(), {one})", f"hll_add_agg({one})", f"hll_add_agg(old.{one}, 11, 5, -1, 1)":
         assert db.value(f"SELECT {sketch}") == db.value(f"SELECT hll_add(hll_empty(11), {one})")
     assert db.row(r"SELECT '\x118b7f'::hll = hll_empty(11), hll_export(hll_empty())") == (True, b"\x11\x8b\x7f")
-    assert db.row("SELECT (-7)::hll_hashval = (-7)::int8::hll_hashval, '7'::hll_hashval::int8") == (True, 7)
+    assert db.row("SELECT hll_hashval(-7) = (-7)::int8::hll_hashval, '7'::hll_hashval::int8") == (True, 7)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +115,7 @@ def test_their_names_work(db):
         ("22023", "hll_export(hll_empty(), expthresh => 3)", "expthresh"),
         ("22000", "hll_export(hll_add(NULL, 1))", "a second time"),
         ("22000", "hll_export(hll_empty(18))", "hll_fold"),
-        ("22000", f"hll_export({theirs(1, 9000, '11, 4')}::text::hll)", "regwidth => 4"),
+        ("22000", f"hll_export({theirs(1, 9000, '11, 3')}::text::hll)", "regwidth => 3"),
         ("22000", f"hll_add({theirs(1, 9, 11)}::text::hll, 1)", "hll_hash_"),
         ("22000", "hll_add(NULL, old.hll_empty())", "hll_merge"),
     ],
@@ -138,7 +142,24 @@ def test_the_tables_of_their_dump_restore(db, cluster):
     assert target.value(export) == source.value("SELECT hll_send(hll_union_agg(users)) FROM history")
 
 
-def test_a_column_moves_in_place(db):
-    db.run(f"CREATE TABLE history AS SELECT {theirs(1, 9000, 11)} AS users")
-    db.run("ALTER TABLE history ALTER users TYPE hll(11) USING users::text::hll")
-    assert db.value(f"SELECT users = {ours(1, 9000, 11)} FROM history")
+def test_values_in_escape_format_load(db):
+    session = db.connect()
+    session.run("SET bytea_output = escape")
+    assert session.value(f"SELECT {theirs(1, 9000, 11)}::text::hll = {ours(1, 9000, 11)}")
+
+
+def test_narrow_registers_limit_a_merge_only_once_they_fill_and_never_in_silence(db):
+    merged = f"SELECT #({{}}::text::hll || {ours(1, 200_000, 6)})"
+    assert db.value(merged.format(theirs(1, 3, "6, 3, 0"))) == db.value(f"SELECT #{ours(1, 200_000, 6)}")
+    db.fails("54000", merged.format(theirs(1, 3000, "6, 3")), says="regwidth")
+
+
+@pytest.mark.parametrize("recipe", [0, 1], ids=["in its place", "side by side"])
+def test_the_recipes_of_the_docs_move_a_column_whole(db, cluster, recipe):
+    source = cluster.database(extension=False)
+    source.run("""
+        CREATE EXTENSION hll; CREATE TABLE history (users hll(14, 5) DEFAULT hll_empty(14, 5));
+        INSERT INTO history SELECT hll_add_agg(hll_hash_integer(g), 14, 5) FROM generate_series(1, 50000) g
+    """)
+    source.run(re.findall(r"```sql no-run\n(.*?)```", (ROOT / "docs/postgresql-hll.md").read_text(), re.S)[recipe])
+    assert source.value("SELECT users FROM history") == db.value(f"SELECT {ours(1, 50_000, 14)}")

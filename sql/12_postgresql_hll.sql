@@ -10,6 +10,8 @@ CREATE TYPE hll_hashval (INPUT = hll_hashval_in, OUTPUT = hll_hashval_out, RECEI
 COMMENT ON TYPE hll_hashval IS 'a value hashed as postgresql-hll hashes it, to add to sketches that came from there';
 
 CREATE FUNCTION hll_hashval_int4(integer) RETURNS hll_hashval AS 'int48' LANGUAGE internal IMMUTABLE STRICT PARALLEL SAFE;
+CREATE FUNCTION hll_hashval(bigint) RETURNS hll_hashval AS 'int8up' LANGUAGE internal IMMUTABLE STRICT PARALLEL SAFE;
+COMMENT ON FUNCTION hll_hashval IS 'takes a number that is already a hash; it does not hash';
 CREATE CAST (integer AS hll_hashval) WITH FUNCTION hll_hashval_int4(integer);
 CREATE CAST (bigint AS hll_hashval) WITHOUT FUNCTION;
 CREATE CAST (hll_hashval AS bigint) WITHOUT FUNCTION;

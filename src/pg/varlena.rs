@@ -119,3 +119,16 @@ pub unsafe fn flat(datum: Datum) -> *mut pg_sys::varlena {
     // SAFETY: by this function's contract.
     unsafe { if *value.cast::<u8>() & 3 == 0 { value } else { pg_sys::pg_detoast_datum(value) } }
 }
+
+/// The bytes that bytea's own input function reads from `text`.
+pub fn parse_bytea(text: &std::ffi::CStr) -> Vec<u8, Context> {
+    let mut parsed = Vec::new_in(Context::current());
+    // SAFETY: byteain takes one cstring, and returns a bytea in the current context.
+    parsed.append_slice(unsafe {
+        bytes(
+            pgrx::direct_function_call_as_datum(pg_sys::byteain, &[Some(text.as_ptr().into())])
+                .expect("it is not NULL"),
+        )
+    });
+    parsed
+}

@@ -60,7 +60,7 @@ sketch_functions! { Hll:
 }
 
 fn summary(call: Call) -> Result<Summary> {
-    Ok(with_stored(call, 0, |stored| Summary::of(stored, Context::current()))?
+    Ok(with_stored(call, 0, |stored| Summary::of(stored, Context::current())?.countable())?
         .expect("the function is declared STRICT"))
 }
 
@@ -138,7 +138,7 @@ sql_function! {
     }
 
     fn hll_finish_estimate(call) {
-        Ok(aggregated::<Hll>(call).summary().estimate().into_datum())
+        Ok(aggregated::<Hll>(call).summary().countable()?.estimate().into_datum())
     }
 
     fn hll_bounds(call) {

@@ -16,6 +16,10 @@ pub fn from_hex(text: &CStr) -> Result<Vec<u8, Context>> {
         )
         .hint(r"A sketch is written as \x and pairs of hex digits. To put a value in one, use its add function.")
     };
+    // postgresql-hll writes its values as bytea does, which under bytea_output = escape starts so.
+    if text.to_bytes().starts_with(br"\02") {
+        return Ok(crate::pg::varlena::parse_bytea(text));
+    }
     let [b'\\', b'x' | b'X', digits @ ..] = text.to_bytes().trim_ascii() else {
         return Err(bad(r"it does not begin with \x"));
     };

@@ -34,6 +34,6 @@ sql_function! {
     }
 
     fn hll_window_finish_estimate(call) {
-        Ok(frame(call)?.summary().estimate().into_datum())
+        Ok(frame(call)?.summary().countable()?.estimate().into_datum())
     }
 }

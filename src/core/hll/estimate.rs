@@ -42,6 +42,17 @@ pub fn nominal_error(precision: u8) -> f64 {
 }
 
 impl Summary {
+    /// Refuses registers so full that their error would be over twice the usual, or their count infinite.
+    pub fn countable(self) -> Result<Self> {
+        match self {
+            Self::Dense { precision, top_rank, ref histogram } if f64::from(histogram.0[usize::from(top_rank)]) > 0.98 * f64::from(1u32 << precision) => {
+                Err(Error::new(Fault::Limit, format!("hll is full: nearly every register is at its limit of {top_rank}"))
+                    .hint("It holds a postgresql-hll value whose regwidth is too small for so many values. Count fewer at once, or leave that value out."))
+            }
+            _ => Ok(self),
+        }
+    }
+
     pub fn estimate(&self) -> i64 {
         self.unrounded().round() as i64
     }

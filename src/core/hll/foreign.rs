@@ -91,8 +91,9 @@ pub fn read<M: Memory>(bytes: &[u8], memory: M) -> Result<Hll<M>> {
         highest if highest >= max_rank(precision) => {
             Err(invalid(format_args!("no hash gives a register of {highest}")))
         }
-        _ if width < WIDE_ENOUGH => {
-            Ok(Hll { ceiling: Some((1 << width) - 1), ..Hll::from_registers(registers, IDENTITY) })
+        // Registers that all fall short of their limit are exact.
+        highest if width < WIDE_ENOUGH && highest == (1 << width) - 1 => {
+            Ok(Hll { ceiling: Some(highest), ..Hll::from_registers(registers, IDENTITY) })
         }
         _ => Ok(Hll::from_registers(registers, IDENTITY)),
     }

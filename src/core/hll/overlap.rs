@@ -39,7 +39,7 @@ impl Overlap {
         }
 
         let [a, b, both] =
-            [sizes[0], sizes[1], union.summary()].map(|size| size.unrounded().clamp(1.0, i64::MAX as f64));
+            [sizes[0], sizes[1], union.summary().countable()?].map(|size| size.unrounded().clamp(1.0, i64::MAX as f64));
         let rule = union.rule();
         let likelihood = Likelihood::of(first.body.registers(rule), second.body.registers(rule), union.top_rank());
         let common = (a + b - both).clamp(a.min(b) / 1000.0, a.min(b));
