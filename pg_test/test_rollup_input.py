@@ -139,3 +139,20 @@ def test_several_distinct_columns_at_a_chosen_precision(db):
     exact = db.row("SELECT count(DISTINCT user_id), count(DISTINCT (user_id, region)) FROM events")
     assert db.row("SELECT hll_estimate_agg(user_id), hll_estimate_agg(pair) FROM visits_1_day_sketches") == exact
     assert db.column("SELECT DISTINCT (sketch_info(pair)).parameters FROM visits_between()") == [{"log2m": 16}]
+
+
+def test_a_source_retention_with_no_unit_is_refused(db):
+    ready(db)
+    for days in [30, 180, 365, 3650]:
+        db.fails("22023", f"SELECT sketch.alter_rollup('visits', source_retention => '{days}')", says=f"{days} seconds")
+    db.run("SELECT sketch.alter_rollup('visits', source_retention => '10 minutes')")
+
+
+def test_a_dense_sketch_leaves_long_dimensions_in_their_row(db):
+    create_events(db)
+    db.run("INSERT INTO events SELECT '2024-03-01', 1, md5('a') || md5('b'), n FROM generate_series(1, 50000) n")
+    create_rollup(db, levels="{1 day}")
+    refresh(db)
+    toast = db.value("SELECT reltoastrelid::regclass::text FROM pg_class WHERE relname = 'rollup_1_level_1'")
+    assert db.value("SELECT (sketch_info(user_id)).encoding FROM visits_1_day_sketches") == "dense"
+    assert db.value(f"SELECT count(*) FROM {toast}") == 0

@@ -50,6 +50,13 @@ BEGIN
   IF age NOT BETWEEN '0' AND '1000 years' THEN
     RAISE invalid_parameter_value USING MESSAGE = format('%s must be between 0 and 1000 years, not %s', setting, age),
       HINT = 'Give an age, such as ''30 days''.';
+  -- PostgreSQL reads '30' as seconds, and a horizon that has moved too far cannot move back.
+  ELSIF setting = 'source_retention' AND age > '0' AND age < '1 day'
+        AND (age < '10 minutes' OR extract(second FROM age) <> 0) THEN
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('source_retention of %s seconds looks like a number with no unit',
+                       extract(epoch FROM age)::real),
+      HINT = 'Give an age, such as ''30 days''. Under a day, it must be 0, or whole minutes from 10 up.';
   END IF;
   RETURN age;
 END $$;
