@@ -141,3 +141,21 @@ def test_a_missing_reader_or_detached_table_loses_no_rollup(db, cluster):
     restored = restore(archive, cluster.database(extension=False))
     assert total_events(restored) == 2000 and restored.rows("TABLE sketch.readers") == []
     restored.close()
+
+
+def test_every_row_of_the_catalog_comes_back(db, cluster):
+    ready(db, keyed=True, levels="{1 day}").run("""
+        SELECT sketch.grant_reader('visits', 'pg_monitor'); SELECT sketch.erase('visits', 'user_id', 7);
+        SELECT sketch.certify('visits', 'user_id', '2024-03-01', '2024-04-01'); SELECT sketch.reconcile('visits', 3);
+        CREATE TABLE kept (id int PRIMARY KEY, users bytea);
+        INSERT INTO kept VALUES (1, hll_add(NULL, 1)::bytea || 'x');
+        UPDATE pg_attribute SET atttypid = 'hll'::regtype WHERE attrelid = 'kept'::regclass AND attname = 'users'
+    """)
+    db.run("SELECT sketch.scrub('kept'); DELETE FROM kept")
+    restored = cluster.dump_and_restore(db)
+    tables = "SELECT tablename FROM pg_tables WHERE schemaname = 'sketch_internal'"
+    assert db.value("SELECT count(*) FROM sketch.quarantine") == 1
+    for table in db.column(tables):
+        rows = f"SELECT t::text FROM sketch_internal.{table} t ORDER BY 1"
+        assert restored.column(rows) == db.column(rows), table
+    restored.close()
