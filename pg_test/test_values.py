@@ -103,7 +103,8 @@ def test_large_json_counts_as_equality_says(db):
     documents = """
         SELECT jsonb_object_agg(repeat('k', n), CASE n % 3 WHEN 0 THEN to_jsonb(round((n = changed)::int, scale))
                                 WHEN 1 THEN jsonb_build_array(n = changed, NULL) ELSE to_jsonb((n = changed)::text) END)
-        FROM generate_series(1, 70) changed, generate_series(0, 2) scale, generate_series(1, 70) n GROUP BY changed, scale
+        FROM generate_series(1, 70) changed, generate_series(0, 2) scale, generate_series(1, 70) n
+        GROUP BY changed, scale
     """
     assert db.row(f"SELECT count(DISTINCT v), approx_count_distinct(v) FROM ({documents}) d (v)") == (70, 70)
 
