@@ -54,6 +54,19 @@ def test_an_intact_page_outweighs_a_version_column(db):
     assert fates(db) == [("open", "the copy is another version of the value")]
 
 
+def test_xmin_vouches_for_every_damaged_column_of_a_row(daily):
+    daily.run("ALTER TABLE daily ADD buyers hll; UPDATE daily SET buyers = users; ALTER TABLE backup ADD buyers hll")
+    for day in (1, 2):
+        for column in ("users", "buyers"):
+            rot(daily, "daily", f"day = {day}", column, lose_tail)
+    daily.run("""
+        ALTER TABLE backup ADD row_xmin xid;
+        UPDATE backup SET buyers = users, row_xmin = (SELECT xmin FROM daily WHERE day = 1)""")
+    scrub(daily, "daily")
+    daily.run("CALL sketch.repair('daily', 'backup', 'xmin')")
+    assert fates(daily) == [("repaired", None)] * 2 + [("open", "the copy is another version of the value")] * 2
+
+
 def test_retries_are_limited_and_counted(daily):
     rot(daily, "daily", "day = 1", "users", lose_tail)
     for _ in range(5):
@@ -90,6 +103,17 @@ def test_what_a_trigger_changes_is_rolled_back(daily):
     daily.run(REPAIR)
     assert fates(daily) == [("open", "a trigger changed or dropped what was written")]
     assert daily.value("SELECT users::bytea FROM daily WHERE day = 1") == damaged
+
+
+def test_a_superuser_lends_no_rights_to_the_owners_code(daily):
+    daily.run("""
+        CREATE ROLE repair_owner; GRANT SELECT ON backup TO repair_owner;
+        CREATE FUNCTION announce() RETURNS boolean LANGUAGE plpgsql AS $$
+        BEGIN RAISE NOTICE 'run as %', current_user; RETURN true; END $$;
+        ALTER TABLE daily OWNER TO repair_owner, ADD CHECK (announce())""")
+    rot(daily, "daily", "day = 1", "users")
+    scrub(daily, "daily")
+    assert messages(daily, REPAIR) == ["run as repair_owner", "1 quarantined values repaired, 0 left"]
 
 
 def test_bad_arguments(daily):
@@ -174,6 +198,16 @@ def test_what_nothing_can_rebuild_is_listed_and_comes_from_a_copy(db):
     db.run("CALL sketch.repair('visits')")
     assert fates(db) == [("repaired", None)] * 2
     rollups.check(db, truth="truth")
+
+
+def test_behind_the_horizon_a_finer_bucket_blocks_other_groups_of_the_coarser(db):
+    expire(rollups.ready(db))
+    db.run("CREATE TABLE backup AS TABLE sketch_store.rollup_1_level_2")
+    rot(db, "sketch_store.rollup_1_level_1", "bucket = '2024-03-01 00:00+00' AND d1 = 0", "m1")
+    rot_bucket(db, 2)
+    assert mend(db)[-1] == "0 quarantined values repaired, 2 left"
+    db.run("CALL sketch.repair('sketch_store.rollup_1_level_2', 'backup')")
+    assert [state for state, _ in fates(db)] == ["open", "repaired"]
 
 
 def test_rows_that_await_a_refresh_are_counted_once(db):

@@ -161,8 +161,9 @@ def test_only_owners_scrub_and_see_entries(daily):
     assert reader.rows("TABLE sketch_internal.damage") == reader.rows("TABLE sketch.damage_counts") == []
     assert monitor.value("SELECT unrepaired FROM sketch.damage_counts") == 1
 
-    owner.run("CALL sketch.repair('daily', 'backup')")
-    assert fates(owner) == [("open", "permission denied for table backup")]
+    for caller in [owner, daily]:
+        caller.fails("42501", "CALL sketch.repair('daily', 'backup')", says="SELECT ON public.backup TO scrub_owner")
+    assert fates(owner) == [("open", None)]
     daily.run("GRANT SELECT ON backup TO scrub_owner")
     owner.run("CALL sketch.repair('daily', 'backup')")
     assert fates(owner) == [("repaired", None)]

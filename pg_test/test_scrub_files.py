@@ -6,7 +6,7 @@ import zlib
 import pytest
 
 import rollup_support as rollups
-from damage_support import BLOCK, Files, fates, line_pointer, row_span, scrub, server
+from damage_support import BLOCK, Files, fates, line_pointer, rot, row_span, scrub, server
 from filter_support import FILTER, sign_up, taken
 
 VALUES = {
@@ -116,6 +116,83 @@ def test_broken_toast_is_passed_and_repaired(files):
     assert db.rows(EVERYTHING.replace("ORDER", "WHERE id <> 3 ORDER")) == before[:3] + before[4:]
 
 
+def test_a_toast_pointer_that_names_an_index(files):
+    create(files.db, ["many-page bloom"])
+    index = files.db.value("SELECT 'kept_pkey'::regclass::oid")
+    with files.stopped("kept") as (heap,):
+        struct.pack_into("<I", heap, sum(row_span(heap, "(0,1)")) - 4, index)
+    assert files.db.row("SELECT ok, failure FROM kept, sketch_verify(b::bytea)") == (False, "decode")
+
+
+def point_at_neighbour(files, table, ctid, neighbour):
+    """Gives a row the TOAST value of another. A pointer ends in the value's id and its table's."""
+    toast = struct.pack("<I", files.db.value("SELECT %s::regclass::oid", [files.toast(table)]))
+    with files.stopped(table) as (heap,):
+        ours, theirs = (heap.index(toast, row_span(heap, each)[0]) - 4 for each in (ctid, neighbour))
+        heap[ours : ours + 4] = heap[theirs : theirs + 4]
+
+
+@pytest.mark.parametrize("neighbour", ["many-page bloom", "many-page hll"])
+def test_a_toast_pointer_that_names_a_neighbours_value(files, neighbour):
+    before = create(files.db, [neighbour, "many-page bloom", "many-page bloom"])
+    # The versions of one row share a value, which is no damage.
+    files.db.run("UPDATE kept SET version = 1 WHERE id = 2")
+    point_at_neighbour(files, "kept", "(0,2)", "(0,1)")
+    db = files.db
+    assert scrub(db, "kept", "key, left(detail, 18)") == [({"id": id}, "two TOAST pointers") for id in (0, 1)]
+    db.run("CALL sketch.repair('kept', 'backup', 'version')")
+    db.run("VACUUM kept")
+    assert [state for state, _ in fates(db)] == ["open", "open"]
+    assert db.rows(EVERYTHING.replace("ORDER", "WHERE id <> 1 ORDER")) == [before[0], before[2]]
+
+
+def two_hours(files):
+    """A rollup of one day, whose two hours have different sketches of one size."""
+    rollups.create_events(files.db)
+    files.db.run(f"""
+        INSERT INTO events (at, user_id) SELECT timestamptz '{rollups.START}' + hour * interval '1 hour', n
+        FROM generate_series(0, 1) hour, generate_series(1, 50000 - 10 * hour) n""")
+    rollups.create_rollup(files.db, dimensions="{}", sum_columns="{}", levels="{1 hour,1 day}", log2m=16)
+    files.db.run("SELECT sketch.close('visits', '2024-04-01 00:00+00')")
+
+
+def hour_shows_its_neighbour(files, expired):
+    """Returns the sketches of each level as they were."""
+    if expired:
+        files.db.run("SELECT sketch.expire('visits', '2024-04-01 00:00+00'); DELETE FROM events")
+    before = sketches(files.db)
+    point_at_neighbour(files, level(1), *files.db.column(f"SELECT ctid::text FROM {level(1)} ORDER BY bucket"))
+    assert files.db.value(f"SELECT bool_and((sketch_verify(m1::bytea)).ok) FROM {level(1)}")
+    return before
+
+
+def sketches(db):
+    return [db.column(f"SELECT md5(m1::bytea) FROM {level(number)} ORDER BY bucket") for number in (1, 2)]
+
+
+@pytest.mark.parametrize("expired", [False, True])
+def test_a_bucket_that_shows_a_neighbours_sketch(files, expired):
+    two_hours(files)
+    before = hour_shows_its_neighbour(files, expired)
+    db = files.db
+    rot(db, level(2), "true", "m1")
+    db.run("SELECT sketch.scrub_rollup('visits')")
+    db.run("CALL sketch.repair('visits')")
+    assert [state for state, _ in fates(db)] == ["open" if expired else "repaired"] * 3
+    assert expired or sketches(db) == before
+
+
+def test_a_neighbours_sketch_mends_no_mismatch(files):
+    two_hours(files)
+    files.db.run(f"UPDATE {level(2)} SET m1 = hll_empty(16)")
+    assert files.db.column("SELECT level FROM sketch.reconcile('visits', NULL) WHERE verdict = 'mismatch'") == ["1 day"]
+    before = hour_shows_its_neighbour(files, expired=True)
+    db = files.db
+    db.run("SELECT sketch.scrub_rollup('visits')")
+    db.run("CALL sketch.repair('visits')")
+    assert sketches(db)[1] == before[1]
+
+
 def test_a_compressed_value_that_does_not_decompress(files):
     files.db.run("""
         CREATE TABLE kept (id int PRIMARY KEY, version int, h hll, b bloom, t topk);
@@ -166,6 +243,19 @@ def test_an_index_is_scrubbed_with_its_table_and_rebuilt(files):
         assert found == [("users", "users_taken", page, "checksum", True) for page in (1, 2)]
     db.run("CALL sketch.repair('users')")
     assert fates(db) == [("repaired", None)] * 2
+    assert scrub(db, "users") == [] and taken(db, 10_000) == 9000
+
+
+def test_an_index_block_that_postgresql_refuses(files):
+    files.db.run("CREATE TABLE users (username text UNIQUE)")
+    sign_up(files.db, 1, 9000)
+    files.db.run(FILTER)
+    with files.stopped("users_taken") as (index,):
+        index[BLOCK + 12 : BLOCK + 20] = b"\xff" * 8
+        index[2 * BLOCK + 4000] ^= 1
+    db = files.db
+    assert scrub(db, "users", "page, failure") == [(1, "decode"), (2, "checksum")]
+    db.run("CALL sketch.repair('users')")
     assert scrub(db, "users") == [] and taken(db, 10_000) == 9000
 
 

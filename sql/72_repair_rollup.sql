@@ -53,10 +53,11 @@ DECLARE
   settled tstzmultirange := ranges - sketch_internal.buckets_around(sketch_internal.noted(r), l.width, r.time_zone);
   changed tstzmultirange := sketch_internal.noted(r, only_changes => true);
   events numeric := sketch_internal.events_in(r, l.number, settled);
+  pieces tstzmultirange[] := sketch_internal.cover(r, ranges, sketch_internal.levels_dividing(r, l.width, l.number));
   from_source boolean;
   problem text;
 BEGIN
-  IF sketch_internal.cover(r, ranges, sketch_internal.levels_dividing(r, l.width, l.number)) IS NULL THEN
+  IF pieces IS NULL THEN
     RETURN 'the raw rows have expired, and no finer buckets are kept';
   END IF;
   FOREACH from_source IN ARRAY '{false,true}'::boolean[] LOOP
@@ -71,6 +72,10 @@ BEGIN
       IF from_source THEN
         PERFORM sketch_internal.store_buckets(r, l.number, ranges,
           sketch_internal.source_sql(r, ranges, sketch_internal.whole_shape(r, l.width)), changed);
+      -- Such a row can show another's sketch, which verifies.
+      ELSIF EXISTS (SELECT FROM sketch_internal.damage d WHERE d.rollup_id = r.id AND d.closed_at IS NULL
+                      AND NOT d.is_row_sound AND d.bucket <@ pieces[d.level]) THEN
+        RAISE 'one of their rows is damaged';
       ELSE
         PERFORM sketch_internal.rebuild_level(r, l.number, ranges, changed);
         IF sketch_internal.events_in(r, l.number, settled) <> events THEN
@@ -110,7 +115,8 @@ BEGIN
   LOOP
     ranges := sketch_internal.span(b.bucket, sketch.bucket_end(b.bucket, l.width, r.time_zone)) * l.kept;
     BEGIN
-      IF NOT b.is_damaged AND sketch_internal.buckets_verify(r, l.number, ranges) THEN
+      -- A look at one row cannot show that it shares its TOAST value.
+      IF b.is_sound AND NOT b.is_damaged AND sketch_internal.buckets_verify(r, l.number, ranges) THEN
         UPDATE sketch_internal.damage SET state = 'gone', closed_at = clock_timestamp() WHERE id = ANY (b.ids);
         CONTINUE;
       END IF;
@@ -147,8 +153,12 @@ DECLARE
 BEGIN
   FOR m IN SELECT * FROM sketch_internal.open_mismatches(r) LOOP
     BEGIN
-      problem := CASE WHEN NOT sketch_internal.mend_mismatch(r, m.level, m.starts)
-                      THEN 'the raw rows have expired, or it still differs from them' END;
+      problem := CASE
+        WHEN EXISTS (SELECT FROM sketch_internal.damage d WHERE d.rollup_id = r.id AND d.closed_at IS NULL
+                       AND NOT d.is_row_sound AND d.level < m.level AND d.bucket >= m.starts AND d.bucket < m.ends)
+          THEN 'a row of a finer bucket is damaged'
+        WHEN NOT sketch_internal.mend_mismatch(r, m.level, m.starts)
+          THEN 'the raw rows have expired, or it still differs from them' END;
     EXCEPTION WHEN OTHERS THEN
       problem := SQLERRM;
     END;

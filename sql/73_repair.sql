@@ -1,6 +1,6 @@
 
--- Repairing a table from a copy, and an index from its table. The caller owns them, and every statement runs as the
--- caller, whose user mapping a foreign table needs.
+-- Repairing a table from a copy, and an index from its table. Statements run as the table's owner, whose triggers,
+-- domains and operators must not get the rights of a superuser who repairs it.
 
 CREATE FUNCTION sketch_store.likeness(damaged anyelement, whole anyelement) RETURNS text
   IMMUTABLE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_likeness';
@@ -20,8 +20,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.same_key_sql IS 'a condition that row c of a copy has the key of an entry''s row';
 
-CREATE FUNCTION sketch_internal.copy_sql(d sketch_internal.damage, copy regclass, version_column text) RETURNS text
-  STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.copy_sql(d sketch_internal.damage, copy regclass, version_column text,
+                                         first_xmin xid) RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
   -- The copy is read once, so what is written is what was judged. The table's triggers get the caller's search_path.
   RETURN format($sql$
@@ -40,25 +40,27 @@ BEGIN
     (SELECT format_type(atttypid, -1) FROM pg_attribute WHERE attrelid = d.relation AND attname = d.column_name),
     copy, sketch_internal.same_key_sql(d),
     coalesce('c.' || quote_ident(CASE version_column WHEN 'xmin' THEN 'row_xmin' ELSE version_column END), 'NULL'),
-    coalesce('t.' || quote_ident(version_column), 'NULL'),
+    coalesce(CASE version_column WHEN 'xmin' THEN quote_literal(first_xmin) END, 't.' || quote_ident(version_column),
+             'NULL'),
     CASE WHEN d.is_unreadable THEN 'NULL' ELSE 't.' || quote_ident(d.column_name) END,
     sketch_internal.caller_search_path());
 END $$;
 COMMENT ON FUNCTION sketch_internal.copy_sql IS 'a statement that takes a value from a copy, if it is the same version';
 
-CREATE FUNCTION sketch_internal.mend_from_copy(d sketch_internal.damage, copy regclass, version_column text)
-  RETURNS text LANGUAGE plpgsql AS $$
+CREATE FUNCTION sketch_internal.mend_from_copy(d sketch_internal.damage, copy regclass, version_column text,
+                                               first_xmin xid) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
+  owner oid := sketch_internal.owner_of(d.relation);
   taken record;
   detail text;
 BEGIN
-  PERFORM FROM sketch_internal.change_as(sketch_internal.caller(), format(
+  PERFORM FROM sketch_internal.change_as(owner, format(
     'SELECT true FROM ONLY %s WHERE ctid = %L FOR NO KEY UPDATE', d.relation, d.row_id)) locked(found boolean);
   IF NOT FOUND OR NOT sketch_internal.is_still_damaged(d) THEN
     RAISE 'the row has changed or moved since the scrub; scrub again';
   END IF;
   SELECT * INTO taken
-  FROM sketch_internal.change_as(sketch_internal.caller(), sketch_internal.copy_sql(d, copy, version_column))
+  FROM sketch_internal.change_as(owner, sketch_internal.copy_sql(d, copy, version_column, first_xmin))
     taken(copies bigint, likeness text, versions_agree boolean, row_id tid, row_version xid, is_intact boolean);
   IF taken.is_intact IS NOT TRUE THEN
     RAISE '%', CASE
@@ -104,6 +106,7 @@ DECLARE
   p record;
   ids bigint[];
   entry bigint;
+  first_xmin xid;
   d sketch_internal.damage;
   obstacle text;
   tables regclass[];
@@ -116,8 +119,13 @@ BEGIN
     IF p.index_name IS NOT NULL AND ids <> '{}' THEN
       PERFORM sketch_internal.settle(ids, sketch_internal.mend_index(p.part), max_attempts);
       CONTINUE;
+    ELSIF ids <> '{}' AND NOT has_any_column_privilege(sketch_internal.owner_of(p.part), copy, 'SELECT') THEN
+      RAISE insufficient_privilege USING MESSAGE = format('the owner of %s cannot read %s', p.part, copy),
+        HINT = format('Repair runs as the owner: GRANT SELECT ON %s TO %s.', copy,
+                      sketch_internal.owner_of(p.part)::regrole);
     END IF;
-    FOREACH entry IN ARRAY ids LOOP
+    -- Mending one column of a row gives the others a ctid and an xmin that the copy never had.
+    FOR entry, first_xmin IN SELECT id, row_version FROM sketch_internal.damage WHERE id = ANY (ids) ORDER BY id LOOP
       SELECT * INTO d FROM sketch_internal.damage WHERE id = entry;
       obstacle := CASE
         WHEN d.failure = 'version' THEN 'a newer release wrote it; upgrade pg_sketch'
@@ -126,7 +134,7 @@ BEGIN
         WHEN copy IS NULL THEN 'no copy was named to take it from' END;
       IF obstacle IS NULL THEN
         PERFORM sketch_internal.settle(
-          ARRAY[entry], sketch_internal.mend_from_copy(d, copy, version_column), max_attempts);
+          ARRAY[entry], sketch_internal.mend_from_copy(d, copy, version_column, first_xmin), max_attempts);
       ELSE
         UPDATE sketch_internal.damage SET problem = obstacle WHERE id = entry;
       END IF;
@@ -213,7 +221,8 @@ CREATE PROCEDURE sketch.repair(rollup text DEFAULT NULL, copy regclass DEFAULT N
                                max_attempts integer DEFAULT 3) LANGUAGE sketch_definer AS $$
 BEGIN
   PERFORM sketch_internal.repair(rollup, CASE
-    WHEN copy IS NOT NULL OR NOT EXISTS (SELECT FROM sketch_internal.rollup r WHERE lower(r.name) = lower(repair.rollup))
+    WHEN copy IS NOT NULL
+      OR NOT EXISTS (SELECT FROM sketch_internal.rollup r WHERE lower(r.name) = lower(repair.rollup))
     THEN sketch_internal.callers_relation(rollup) END, copy, version_column, max_attempts);
 END $$;
 COMMENT ON PROCEDURE sketch.repair(text, regclass, text, integer) IS

@@ -7,8 +7,15 @@ use pgrx::{PgTryBuilder, pg_sys};
 use std::panic::AssertUnwindSafe;
 
 /// PostgreSQL gives many of its complaints about damage no code of their own.
-const DAMAGE: [PgSqlErrorCode; 5] =
-    [ERRCODE_DATA_CORRUPTED, ERRCODE_INDEX_CORRUPTED, ERRCODE_INTERNAL_ERROR, ERRCODE_IO_ERROR, ERRCODE_UNDEFINED_FILE];
+/// A TOAST pointer can come to name an index.
+const DAMAGE: [PgSqlErrorCode; 6] = [
+    ERRCODE_WRONG_OBJECT_TYPE,
+    ERRCODE_DATA_CORRUPTED,
+    ERRCODE_INDEX_CORRUPTED,
+    ERRCODE_INTERNAL_ERROR,
+    ERRCODE_IO_ERROR,
+    ERRCODE_UNDEFINED_FILE,
+];
 
 /// Runs `read` in a subtransaction, and gives the message if it raises an error that damage can cause.
 /// `read` must release whatever it pins or opens.

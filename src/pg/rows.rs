@@ -64,4 +64,9 @@ impl Rows {
         // SAFETY: the store is live for the call, and copies the tuple.
         unsafe { pg_sys::tuplestore_puttuple(self.1, self.0.tuple(fields)) }
     }
+
+    pub fn clear(&mut self) {
+        // SAFETY: the store is live for the call.
+        unsafe { pg_sys::tuplestore_clear(self.1) }
+    }
 }

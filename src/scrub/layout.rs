@@ -51,6 +51,13 @@ impl<'a> Varlena<'a> {
         unsafe { crate::pg::varlena::in_place(self.0.as_ptr().into()) }
     }
 
+    /// The id of its value in a TOAST table, if it is out of line.
+    #[inline(always)]
+    pub fn toast_id(self) -> Option<u32> {
+        let [1, _, pointer @ ..] = self.0 else { return None };
+        word(pointer, 8).map(|id| id as u32)
+    }
+
     /// Whether PostgreSQL can be trusted to expand it or raise an error, given the row's TOAST table.
     pub fn can_expand(self, toast_table: pg_sys::Oid) -> bool {
         let [1, _, pointer @ ..] = self.0 else { return true };

@@ -4,5 +4,6 @@ mod freeze;
 mod heap;
 mod holder;
 mod layout;
+mod pointers;
 mod scan;
 mod value;

@@ -4,6 +4,7 @@
 use super::heap::{Heap, Item, Page, row_id};
 use super::holder::{Columns, Holder, expand};
 use super::layout::{self, Derailed, Varlena, broken};
+use super::pointers::Pointers;
 use super::value::describe;
 use crate::pg::attempt::attempt;
 use crate::pg::call::{Call, Returned, float8};
@@ -13,6 +14,7 @@ use crate::pg::varlena;
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{IntoDatum, notice};
 use sketch_core::Error;
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 const BATCH_BLOCKS: u32 = 512;
@@ -60,11 +62,18 @@ struct Scan {
     columns: Columns,
     toast_table: Oid,
     scratch: Context,
+    /// The TOAST values that are known to have several pointers.
+    shared: HashSet<u32>,
 }
 
 impl Scan {
+    #[inline(always)]
+    fn is_shared(&self, value: Varlena) -> bool {
+        value.toast_id().is_some_and(|id| self.shared.contains(&id))
+    }
+
     /// The number of values on a page, unless it has damage.
-    fn count_whole(&self, page: &Page, items: &mut Vec<Item>) -> Option<u64> {
+    fn count_whole(&self, page: &Page, items: &mut Vec<Item>, toast_ids: &mut Vec<u32>) -> Option<u64> {
         page.locked(SHARE, || {
             if !page.list(items) {
                 items.retain(|item| page.may_be_visible(item));
@@ -78,6 +87,10 @@ impl Scan {
         let (mut values, mut is_whole) = (0, true);
         for item in items {
             layout::for_each_field(page.row(item)?.1, &self.columns.widths, |column, value| {
+                if let Some(id) = value.toast_id() {
+                    toast_ids.push(id);
+                    is_whole &= !self.is_shared(value);
+                }
                 if let Some(holder) = &self.columns.holders[column] {
                     values += 1;
                     is_whole &= matches!(expand(value, self.toast_table, |content| holder.check(content)), Ok(Ok(())));
@@ -89,7 +102,7 @@ impl Scan {
     }
 
     /// Reports the damage on a page, or in one of its rows, and returns the number of its values.
-    fn examine(&self, block: u32, only: Option<u16>, rows: &mut Rows) -> u64 {
+    fn examine(&self, block: u32, only: Option<u16>, rows: &mut Rows, toast_ids: &mut Vec<u32>) -> u64 {
         if let Err(refusal) = attempt(|| self.heap.with_page(block, |_| ())) {
             Finding::lost(refusal).report(row_id(block, 0), None, rows);
             return 0;
@@ -105,7 +118,7 @@ impl Scan {
                     (Ok(false), _) => continue,
                     (Err(refusal), _) => vec![Finding::lost(refusal)],
                     (_, None) => vec![Finding::lost("the row's line pointer is out of bounds")],
-                    (_, Some((_, row))) => self.examine_row(row, &mut values),
+                    (_, Some((_, row))) => self.examine_row(row, &mut values, toast_ids),
                 };
                 findings.into_iter().for_each(|it| it.report(page.row_id(item.number), row.map(|row| row.0), rows));
                 self.scratch.reset();
@@ -114,9 +127,10 @@ impl Scan {
         })
     }
 
-    fn examine_row(&self, row: &[u8], values: &mut u64) -> Vec<Finding> {
+    fn examine_row(&self, row: &[u8], values: &mut u64, toast_ids: &mut Vec<u32>) -> Vec<Finding> {
         let mut findings = Vec::new();
         let walked = layout::for_each_field(row, &self.columns.widths, |column, value| {
+            toast_ids.extend(value.toast_id());
             if let Some(holder) = &self.columns.holders[column] {
                 *values += 1;
                 findings.extend(self.examine_value(holder, value).map(|it| Finding { column: Some(column), ..it }));
@@ -142,50 +156,60 @@ impl Scan {
             is_unreadable,
             sound_columns: None,
         };
+        let stray =
+            |error| Finding { sound_columns: Some(self.columns.widths.len()), ..finding(error, value.stored(), true) };
+        if self.is_shared(value) {
+            return Some(stray(broken("two TOAST pointers name this value, and one of them is wrong")));
+        }
         let check = |content: &[u8]| holder.check(content).err().map(|error| finding(error, content, false));
         match attempt(|| expand(value, self.toast_table, check)) {
             Ok(Ok(found)) => found,
             // To change this row, PostgreSQL would delete from whatever table the pointer names.
-            Ok(Err(error)) => {
-                Some(Finding { sound_columns: Some(self.columns.widths.len()), ..finding(error, value.stored(), true) })
-            }
+            Ok(Err(error)) => Some(stray(error)),
             Err(refusal) => Some(finding(broken(refusal), value.stored(), true)),
         }
     }
 
-    /// Returns the number of values.
-    fn run(&self, blocks: u32, rows: &mut Rows, mut reached: impl FnMut(u32)) -> u64 {
+    /// Returns the number of values, and the TOAST values that have several pointers.
+    fn run(&self, blocks: u32, rows: &mut Rows, mut reached: impl FnMut(u32)) -> (u64, HashSet<u32>) {
+        let (mut pointers, mut toast_ids) = (Pointers::default(), Vec::new());
         let (mut items, mut values, mut next) = (Vec::new(), 0, 0);
         while next < blocks {
             let end = blocks.min(next.saturating_add(BATCH_BLOCKS));
             let _ = attempt(|| {
                 while next < end {
                     pgrx::check_for_interrupts!();
-                    let Some(whole) = self.heap.with_page(next, |page| self.count_whole(page, &mut items)) else {
+                    let Some(whole) =
+                        self.heap.with_page(next, |page| self.count_whole(page, &mut items, &mut toast_ids))
+                    else {
                         break;
                     };
+                    pointers.note(toast_ids.drain(..));
                     (values, next) = (values + whole, next + 1);
                     reached(next);
                 }
             });
             if next < end {
-                values += self.examine(next, None, rows);
+                toast_ids.clear();
+                values += self.examine(next, None, rows, &mut toast_ids);
+                pointers.note(toast_ids.drain(..));
                 next += 1;
                 reached(next);
             }
             self.scratch.reset();
         }
-        values
+        (values, pointers.shared)
     }
 }
 
 /// Gives the call's rows to `work`, if the table in its first argument can hold a sketch.
-fn with_scan(call: Call, work: impl FnOnce(&Scan, &mut Rows)) -> Returned {
+fn with_scan(call: Call, work: impl FnOnce(&mut Scan, &mut Rows)) -> Returned {
     let (heap, mut rows) = (Heap::open(Oid::from(call.required(0).value() as u32)), call.rows());
     let columns = Columns::of(&heap.table.tuple_desc());
     if let Some(columns) = columns {
-        let scan = Scan { toast_table: heap.toast_table(), heap, columns, scratch: Context::current().child() };
-        scan.scratch.enter(|| work(&scan, &mut rows));
+        let scratch = Context::current().child();
+        let mut scan = Scan { toast_table: heap.toast_table(), heap, columns, scratch, shared: HashSet::new() };
+        scratch.enter(|| work(&mut scan, &mut rows));
     }
     Ok(None)
 }
@@ -194,13 +218,20 @@ sql_function! {
     fn scan_table(call) {
         let period = call.datum(1).and_then(|seconds| Duration::try_from_secs_f64(float8(seconds).max(0.0)).ok());
         with_scan(call, |scan, rows| {
-            let (name, total, mut reported) = (scan.heap.table.name(), scan.heap.blocks(), Instant::now());
-            let values = scan.run(total, rows, |done| {
+            let (name, total, mut reported) = (scan.heap.table.name().to_owned(), scan.heap.blocks(), Instant::now());
+            let mut reached = |done| {
                 if period.is_some_and(|period| reported.elapsed() >= period) {
                     notice!("scrubbing \"{name}\": {done} of {total} blocks");
                     reported = Instant::now();
                 }
-            });
+            };
+            let (values, shared) = scan.run(total, rows, &mut reached);
+            // The first of two such rows had been passed by then.
+            if !shared.is_empty() {
+                scan.shared = shared;
+                rows.clear();
+                scan.run(total, rows, reached);
+            }
             if period.is_some() {
                 notice!("scrubbed \"{name}\": {values} values in {total} blocks");
             }
@@ -212,7 +243,7 @@ sql_function! {
         let (block, number) = pgrx::itemptr::item_pointer_get_both(unsafe { *call.required(1).cast_mut_ptr() });
         with_scan(call, |scan, rows| {
             if block < scan.heap.blocks() {
-                scan.examine(block, Some(number), rows);
+                scan.examine(block, Some(number), rows, &mut Vec::new());
             }
         })
     }
