@@ -106,6 +106,28 @@ def test_this_system_meets_the_dependencies_of_the_deb(dist):
     assert "Inst postgresql-" in run("apt-get", "install", "--simulate", "--reinstall", deb, LC_ALL="C")
 
 
+@pytest.mark.parametrize(
+    ("offered", "ci", "asked"),
+    [("15.1-1", "", "postgresql-server-dev-15=15.1-1"), ("15.1-10", "", None), ("", "1", "postgresql-server-dev-15")],
+)
+def test_fetching_headers_leaves_the_installed_server_at_its_version(tmp_path, offered, ci, asked):
+    stand_ins = {
+        "pg_config": f'[ "$1" = --version ] && echo PostgreSQL 15.1 || echo {tmp_path}',
+        "postgres": "",
+        "dpkg-query": "printf 15.1-1",
+        "apt-cache": f"echo 'headers | 15.2-1 | security'; echo 'headers | {offered} | main'",
+        "apt-get": f'echo "$@" >> {tmp_path}/asked',
+        "sudo": '"$@"',
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PG_CONFIG": "pg_config", "CI": ci}
+    said = run(ROOT / "scripts/setup.sh", "build", succeeds=bool(asked), **variables)
+    assert (tmp_path / "asked").read_text().split()[-1] == (asked or "update")
+    assert ("would upgrade and restart" in said) == (asked is None)
+
+
 @pytest.mark.clone
 def test_a_fresh_clone(bare, tmp_path):
     run("git", "clone", ROOT.as_uri(), tmp_path / "clone")

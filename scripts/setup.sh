@@ -36,6 +36,20 @@ major_version() {
   fi
 }
 
+# Newer headers make apt upgrade the installed server too, which restarts it. Only a CI machine can spare that.
+keep_server_version() {
+  local headers=postgresql-server-dev-$major version place
+  [ -z "${CI:-}" ] && has_pg_file --bindir postgres || return 0
+  version=$(dpkg-query -W -f '${Version}' "postgresql-$major" 2>/dev/null) && [ -n "$version" ] || return 0
+  for place in "${!missing[@]}"; do
+    [ "${missing[place]}" = "$headers" ] || continue
+    [[ $(apt-cache madison "$headers") == *" $version |"* ]] ||
+      fail "apt has no headers for your PostgreSQL $version, and newer ones would upgrade and restart it." \
+        "When that suits you, run: apt-get install $headers"
+    missing[place]=$headers=$version
+  done
+}
+
 has cargo || fail "Rust is missing. Install it with rustup: https://rustup.rs"
 [ "$pg_config" = pg_config ] || has "$pg_config" || fail "PG_CONFIG=$pg_config is not a program."
 major=$(major_version)
@@ -58,7 +72,7 @@ case $1 in
     has shellcheck || missing+=(shellcheck)
     python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
     has javac || missing+=(default-jdk-headless)
-    [ -e /usr/share/java/postgresql.jar ] || missing+=(libpostgresql-jdbc-java)
+    [ -e "${JDBC_DRIVER:-/usr/share/java/postgresql.jar}" ] || missing+=(libpostgresql-jdbc-java)
     # Only the distribution's own server can load its packaged extensions.
     if [ "$("$pg_config" --bindir)" = "/usr/lib/postgresql/$major/bin" ]; then
       has_pg_file --pkglibdir hll.so || missing+=("postgresql-$major-hll")
@@ -71,4 +85,5 @@ esac
 has apt-get || fail "Install your system's equivalent of these Debian packages: ${missing[*]}"
 echo "Installing ${missing[*]}"
 apt_get update
+keep_server_version
 apt_get install -y --no-install-recommends --no-upgrade "${missing[@]}"
