@@ -98,6 +98,25 @@ def test_shards_that_disagree_on_the_type_of_an_id_are_an_error(servers):
     coordinator.fails("22000", f"SELECT hll_estimate_agg(user_id) FROM ({both}) shards", says="text")
 
 
+def test_keyed_shards_merge_only_under_one_key(servers):
+    coordinator, shards = servers
+    coordinator.run("CREATE TABLE keyed (user_id hll)")
+    for name, shard in zip(SHARDS, shards, strict=True):
+        create_rollup(shard, name="keyed", levels="{1 day}", keyed=True)
+        shard.run("SELECT sketch.grant_reader('keyed', 'merger', sketches => true)")
+        coordinator.run(f"""
+            CREATE FOREIGN TABLE keyed_{name} () INHERITS (keyed)
+                SERVER {name} OPTIONS (table_name 'keyed_1_day_sketches')
+        """)
+    merged = "SELECT hll_merge_agg(user_id)::bytea FROM keyed"
+    coordinator.fails("22000", merged, says="same key")
+    key = "one key for every shard"
+    for shard in shards:
+        shard.run("SELECT sketch.rotate_key('keyed', new_key => %s)", [key])
+    one_server = coordinator.value("SELECT hll_add_agg(sketch_keyed(user_id, %s))::bytea FROM events", [key])
+    assert coordinator.value(merged) == one_server
+
+
 @pytest.mark.parametrize("down", [0, 1])
 def test_a_shard_that_is_down_is_an_error(servers, down):
     coordinator, shards = servers
