@@ -82,6 +82,30 @@ def test_a_summary_outside_its_bounds_is_a_mismatch_that_repair_mends(db, change
     assert is_healthy(db) and problems(db) == []
 
 
+@pytest.mark.parametrize("kind", ["text", "jsonb"])
+def test_a_long_value_is_counted_whole_and_holds_up_no_one(db, kind):
+    db.run(f"""
+        CREATE TABLE events AS
+        SELECT date '2024-03-01' + n % 2 AS at, n AS user_id, format('"%s%s"', repeat('é', size), tail)::{kind} AS page
+        FROM (VALUES (600000, 'a', 4), (600000, 'b', 3), (1500, 'a', 2), (900, 'a', 1)) pages(size, tail, hits),
+             generate_series(1, hits) n;
+        SELECT sketch.create_rollup('visits', 'events', 'at', '{{user_id}}', topk_columns => '{{page}}')
+    """)
+    for _ in range(2):
+        values = db.column("SELECT value FROM sketch.top_values('visits', 'page')")
+        assert len(set(values)) == 4 and values[3] == '"' + "é" * 900 + 'a"'
+        for value, size in zip(values, [1_200_003, 1_200_003, 3003], strict=False):
+            assert value.startswith('"' + "é" * 999 + f"... [{size} bytes, hash ")
+        assert_same(
+            db,
+            "SELECT DISTINCT md5(page::text), lower, upper"
+            " FROM events, visits_between(), topk_frequency(top_page, page)",
+            "SELECT md5(page::text), count(*), count(*) FROM events GROUP BY 1",
+        )
+        db.run("SELECT sketch.close('visits', '2024-04-01')")
+    assert problems(db) == []
+
+
 def test_erasure_takes_the_subjects_values_and_words(db):
     ready(db).run("INSERT INTO events VALUES ('2024-03-02', 1, 'eu', 987654321, 0, 'zanzibar')")
     refresh(db)

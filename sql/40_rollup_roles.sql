@@ -101,11 +101,6 @@ CREATE AGGREGATE sketch_store.hll_add_agg(value anycompatible, log2m integer) (
   COMBINEFUNC = hll_combine, SERIALFUNC = hll_serialize, DESERIALFUNC = hll_deserialize, PARALLEL = SAFE);
 COMMENT ON AGGREGATE sketch_store.hll_add_agg(anycompatible, integer) IS 'hll_add_agg, where no one can overload it';
 
-CREATE AGGREGATE sketch_store.topk_add_agg(value anycompatible, k integer) (
-  STYPE = internal, SSPACE = 65536, SFUNC = topk_add_step, FINALFUNC = topk_finish,
-  COMBINEFUNC = topk_combine, SERIALFUNC = topk_serialize, DESERIALFUNC = topk_deserialize, PARALLEL = SAFE);
-COMMENT ON AGGREGATE sketch_store.topk_add_agg(anycompatible, integer) IS 'topk_add_agg, where no one can overload it';
-
 CREATE FUNCTION sketch_store.hll_add(sketch hll, value anycompatible) RETURNS hll
   IMMUTABLE PARALLEL SAFE COST 100 LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_hll_add';
 COMMENT ON FUNCTION sketch_store.hll_add IS 'hll_add, where no one can overload it';

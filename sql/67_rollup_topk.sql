@@ -10,11 +10,22 @@ CREATE AGGREGATE sketch_store.topk_add_each_agg(words text[], k integer) (
   COMBINEFUNC = topk_combine, SERIALFUNC = topk_serialize, DESERIALFUNC = topk_deserialize, PARALLEL = SAFE);
 COMMENT ON AGGREGATE sketch_store.topk_add_each_agg(text[], integer) IS 'as topk_add_agg, of every word in each array';
 
+CREATE FUNCTION sketch_store.topk_add_abridged_step(internal, anycompatible, integer) RETURNS internal
+  IMMUTABLE PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_topk_add_abridged_step';
+COMMENT ON FUNCTION sketch_store.topk_add_abridged_step IS 'internal: supports topk_add_abridged_agg';
+
+-- One long value must not stop every refresh and read.
+CREATE AGGREGATE sketch_store.topk_add_abridged_agg(value anycompatible, k integer) (
+  STYPE = internal, SSPACE = 65536, SFUNC = sketch_store.topk_add_abridged_step, FINALFUNC = topk_finish,
+  COMBINEFUNC = topk_combine, SERIALFUNC = topk_serialize, DESERIALFUNC = topk_deserialize, PARALLEL = SAFE);
+COMMENT ON AGGREGATE sketch_store.topk_add_abridged_agg(anycompatible, integer) IS
+  'as topk_add_agg, but a long value is counted whole and listed by its start, length and hash';
+
 INSERT INTO sketch_internal.measure_kind
   (kind, is_sketch, stored_type, build_sql, merge_sql, sketch_prefix, number_prefix, number_type, number_sql)
 VALUES
-  ('topk', true, '@extschema@.topk', 'sketch_store.topk_add_agg(%1$s, %2$L::integer)', '%3$s.topk_merge_agg(%1$s)',
-   'top_', 'values_in_', 'bigint', '%3$s.topk_total(%1$s)'),
+  ('topk', true, '@extschema@.topk', 'sketch_store.topk_add_abridged_agg(%1$s, %2$L::integer)',
+   '%3$s.topk_merge_agg(%1$s)', 'top_', 'values_in_', 'bigint', '%3$s.topk_total(%1$s)'),
   ('keywords', true, '@extschema@.topk', 'sketch_store.topk_add_each_agg(%1$s, %2$L::integer)',
    '%3$s.topk_merge_agg(%1$s)', 'top_keywords_', 'keywords_in_', 'bigint', '%3$s.topk_total(%1$s)');
 

@@ -92,6 +92,24 @@ fn fields(item: Item) -> [Option<Datum>; 4] {
 }
 
 sql_function! {
+    fn topk_add_abridged_step(call) {
+        let sketch = call.state_or(|memory| Topk::with_parameters(call, 2, memory))?;
+        let Some(value) = call.hashed(1)? else { return pointer(sketch) };
+        let labeller = match sketch.labeller {
+            Some(known) => known,
+            None => *sketch.labeller.insert(*call.labeller(1)?),
+        };
+        call.with_raw(1, |raw| {
+            if raw.len() <= topk::LONGEST_UNABRIDGED {
+                return sketch.summary.add(value, 1, raw);
+            }
+            let mut text = Vec::new_in(Context::current());
+            labeller.with_writer(|write_text| write_text(raw, &mut text));
+            sketch.summary.add_abridged(value, &text)
+        })?;
+        pointer(sketch)
+    }
+
     fn topk_add_each_step(call) {
         let sketch = call.state_or(|memory| Topk::with_parameters(call, 2, memory))?;
         sketch.labeller = Some(*call.cached(|_| Ok(Labeller::new(pgrx::pg_sys::TEXTOID)))?);

@@ -22,6 +22,8 @@ pub const DEFAULT_K: u32 = 1000;
 /// The `k` of an empty summary that was never given one.
 pub const UNSET: u32 = 0;
 pub const LONGEST_VALUE: usize = 1 << 20;
+/// So short that even the largest `k` cannot pass the limit on the size of a summary.
+pub const LONGEST_UNABRIDGED: usize = 2000;
 /// Memory holds this many times `k` counters between cuts.
 const HEADROOM: usize = 4;
 /// Past this, cuts come sooner, so that long values take little more memory than they will stored.
@@ -64,8 +66,24 @@ impl<M: Memory> Topk<M> {
     /// `make_labels_text` must then be called before `encode`.
     #[inline(always)]
     pub fn add(&mut self, value: Hashed, weight: i64, raw_label: &[u8]) -> Result<()> {
-        if weight < 0 || raw_label.len() > LONGEST_VALUE {
-            return Err(unfit(weight, raw_label.len()));
+        self.add_labelled(value, weight, raw_label, true)
+    }
+
+    /// Counts a value of any length once. If its UTF-8 `text` is long, only the start of that is listed.
+    pub fn add_abridged(&mut self, value: Hashed, text: &[u8]) -> Result<()> {
+        if text.len() <= LONGEST_UNABRIDGED {
+            return self.add_labelled(value, 1, text, false);
+        }
+        let starts_character = |byte: &u8| byte & 0xC0 != 0x80;
+        let end = text[..=LONGEST_UNABRIDGED].iter().rposition(starts_character).unwrap_or(0);
+        let rest = format!("... [{} bytes, hash {:016x}]", text.len(), value.hash);
+        self.add_labelled(value, 1, &[&text[..end], rest.as_bytes()].concat(), false)
+    }
+
+    #[inline(always)]
+    fn add_labelled(&mut self, value: Hashed, weight: i64, label: &[u8], is_raw: bool) -> Result<()> {
+        if weight < 0 || label.len() > LONGEST_VALUE {
+            return Err(unfit(weight, label.len()));
         }
         if weight == 0 {
             return Ok(());
@@ -75,7 +93,7 @@ impl<M: Memory> Topk<M> {
         }
         self.identity.admit(value.identity)?;
         self.add_weight(weight as u64)?;
-        self.count(value.hash, weight as u64, weight as u64, raw_label, true);
+        self.count(value.hash, weight as u64, weight as u64, label, is_raw);
         self.check_size()
     }
 
