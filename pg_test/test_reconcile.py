@@ -187,12 +187,16 @@ def test_behind_the_horizon_there_is_no_source_but_a_lost_group_shows(db):
     assert not is_healthy(db) and len(problems(db)) == 2
 
 
-def test_expiry_does_not_close_a_mismatch(db):
-    slip_in(ready(db, levels="{1 day,1 month}"), "2024-03-10")
+@pytest.mark.parametrize("at", ["2024-03-10", "2024-02-10"], ids=["filled bucket", "missing bucket"])
+def test_neither_expiry_nor_a_late_row_closes_a_mismatch(db, at):
+    slip_in(ready(db, levels="{1 day,1 month}"), at)
     found = problems(db)
     db.run("SELECT sketch.expire('visits', '2024-04-01')")
-    db.run("CALL sketch.repair('visits')")
-    assert found and problems(db) == found and not is_healthy(db)
+    for _ in range(2):
+        db.run("CALL sketch.repair('visits')")
+        assert found and problems(db) == found and not is_healthy(db)
+        add(db, at, user_id=1)
+        refresh(db)
 
 
 def test_is_healthy_checks_a_rollup_that_no_one_has(db):

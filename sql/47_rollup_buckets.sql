@@ -185,6 +185,7 @@ BEGIN
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND changed && kept ORDER BY number LOOP
     shape.width := l.width;
     ranges := sketch_internal.buckets_around(changed, l.width, r.time_zone) * l.kept;
+    PERFORM sketch_internal.carry_mismatches(r, l.number, ranges);
     PERFORM sketch_internal.store_buckets(r, l.number, ranges,
       sketch_internal.merge_sql(r, ARRAY[sketch_internal.stored_sql(r, l.number, ranges, shape)], shape), changed);
   END LOOP;

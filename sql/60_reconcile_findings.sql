@@ -224,7 +224,7 @@ BEGIN
   -- Behind the horizon, the row count in the catalog is the one witness of a lost group.
   totals AS (
     SELECT starts, coalesce(entered.events, 0) AS events, coalesce(stored.events, 0) AS stored,
-      starts < r.horizon AS is_expired
+      starts < r.horizon AS is_expired, entered.version
     FROM entered FULL JOIN sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
       'SELECT bucket, sum(m0) FROM %s WHERE %s GROUP BY 1', sketch_internal.level_table(r, l.number),
       sketch_internal.ranges_sql('bucket', ranges))) stored(starts timestamptz, events numeric) USING (starts)
@@ -235,8 +235,9 @@ BEGIN
     SELECT starts, dimensions, measure, exact, estimate, z_score, events, bytes, verdict, problem FROM groups
     -- Expiry takes away the proof of a mismatch, not the mismatch.
     UNION ALL SELECT starts, old.dimensions, measure, exact, estimate, z_score, old.events, bytes, verdict, problem
-              FROM entered JOIN sketch_internal.group_check old USING (rollup_id, level, starts, version)
-              WHERE starts < r.horizon AND old.dimensions IS NOT NULL AND exact IS NOT NULL AND problem <> 'damaged'
+              FROM totals JOIN sketch_internal.group_check old USING (starts)
+              WHERE (old.rollup_id, old.level) = (r.id, l.number) AND old.version IS NOT DISTINCT FROM totals.version
+                AND is_expired AND old.dimensions IS NOT NULL AND exact IS NOT NULL AND problem <> 'damaged'
     UNION ALL SELECT starts, NULL, 0, events, stored, NULL, NULL, NULL, 'mismatch', 'different total' FROM totals
               WHERE is_expired AND events <> stored
     UNION ALL SELECT starts, NULL, 0, 0, 0, NULL, 0, NULL, CASE WHEN is_expired THEN 'no_source' ELSE 'ok' END, NULL
@@ -245,3 +246,14 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.check_buckets IS
   'judges the buckets of a level around a set of times under one snapshot, except those that await a refresh';
+
+CREATE FUNCTION sketch_internal.carry_mismatches(r sketch_internal.rollup, level integer, ranges tstzmultirange)
+  RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  UPDATE sketch_internal.group_check f SET version = coalesce(version, 0) + 1
+  FROM sketch_internal.bucket_check c
+  WHERE (c.rollup_id, c.level) = (r.id, carry_mismatches.level) AND c.is_mismatch AND c.starts <@ ranges
+    AND (f.rollup_id, f.level, f.starts, f.verdict) = (c.rollup_id, c.level, c.starts, 'mismatch');
+END $$;
+COMMENT ON FUNCTION sketch_internal.carry_mismatches IS
+  'passes the mismatches of some buckets on to their next version, which only adds late rows to the same wrong counts';
