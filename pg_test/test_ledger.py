@@ -2,7 +2,8 @@
 
 import pytest
 
-from rollup_support import add, assert_same, ready
+from checks_support import new_role
+from rollup_support import add, assert_same, create_rollup, ready, refresh
 
 MARCH = "'2024-03-01', '2024-04-01'"
 
@@ -88,3 +89,20 @@ def test_the_ledger_is_append_only_and_outlives_its_rollup_and_a_dump(db):
     restored.close()
     db.run("DROP TABLE events CASCADE")
     assert db.rows("TABLE sketch.ledger") == entries
+
+
+def test_a_rollup_that_is_made_again_does_not_bill_a_period_twice(db):
+    ready(db, levels="{1 day}")
+    first = certify(db, options=", '{tenant,region}'")
+    db.run("SELECT sketch.drop_rollup('visits')")
+    create_rollup(db, levels="{1 day}", dimensions="{region,tenant}")
+    refresh(db)
+    for _ in range(2):
+        assert certify(db, options=", '{tenant,region}'") == [(group, exact, 2) for group, exact, _ in first]
+    bill = "SELECT sum(exact) FROM sketch.ledger WHERE is_current AND certified_by = current_user"
+    assert db.value(bill) == sum(exact for _, exact, _ in first)
+
+    db.run("DROP TABLE events CASCADE")
+    stranger = ready(new_role(db, "stranger"), levels="{1 day}")
+    assert certify(stranger, options=", '{tenant,region}'") == first
+    assert db.value(bill) == sum(exact for _, exact, _ in first)

@@ -18,7 +18,7 @@ CREATE TABLE sketch_internal.ledger (
   certified_at timestamptz NOT NULL,
   certified_by text NOT NULL
 );
-CREATE INDEX ledger_period ON sketch_internal.ledger (of_rollup, starts, ends);
+CREATE INDEX ledger_period ON sketch_internal.ledger (rollup, starts, ends);
 COMMENT ON TABLE sketch_internal.ledger IS 'certified counts; they outlive their rollup';
 
 CREATE FUNCTION sketch_internal.refuse_change() RETURNS trigger LANGUAGE sketch_definer AS $$
@@ -145,31 +145,33 @@ DECLARE
   r sketch_internal.rollup := sketch_internal.lock_rollup(rollup);
   measure integer := sketch_internal.measure_number(r, column_name, 'distinct');
   grouped integer[] := sketch_internal.dimension_numbers(r, group_by);
+  owner_name text := pg_get_userbyid(sketch_internal.owner_of(r.source));
 BEGIN
   PERFORM sketch_internal.require_full_reader(r), sketch_internal.require_final_period(r, starts, ends, level);
   column_name := (SELECT m.name FROM sketch_internal.measure m WHERE (m.rollup_id, m.number) = (r.id, measure));
   group_by := ARRAY(SELECT d.name FROM sketch_internal.dimension d
                     WHERE d.rollup_id = r.id AND d.number = ANY (grouped) ORDER BY d.number);
   RETURN QUERY
+  -- A rollup that its owner has made again takes over its entries, or the period would be billed twice.
   WITH standing AS (
     SELECT DISTINCT ON (e.dimensions) e.* FROM sketch_internal.ledger e
-    WHERE (e.of_rollup, e.column_name, e.starts, e.ends, e.group_by) = (r.id, column_name, starts, ends, group_by)
-    ORDER BY e.dimensions, e.revision DESC),
+    WHERE (e.rollup, e.column_name, e.starts, e.ends) = (r.name, column_name, starts, ends)
+      AND e.group_by @> group_by AND e.group_by <@ group_by AND (e.of_rollup = r.id OR e.owner = owner_name)
+    ORDER BY e.dimensions, e.id DESC),
   added AS (
     INSERT INTO sketch_internal.ledger (of_rollup, rollup, owner, column_name, starts, ends, group_by, dimensions,
-      exact,
-                                        events, revision, supersedes, certified_at, certified_by)
-    SELECT r.id, r.name, pg_get_userbyid(sketch_internal.owner_of(r.source)), column_name, starts, ends, group_by,
-      dimensions,
+                                        exact, events, revision, supersedes, certified_at, certified_by)
+    SELECT r.id, r.name, owner_name, column_name, starts, ends, group_by, dimensions,
            coalesce(counted.exact, 0), coalesce(counted.events, 0), coalesce(standing.revision, 0) + 1, standing.id,
            statement_timestamp(), pg_get_userbyid(sketch_internal.caller())
     FROM sketch_internal.exact_counts(r, measure, sketch_internal.span(starts, ends), grouped, NULL) counted
     FULL JOIN standing USING (dimensions)
-    WHERE (coalesce(counted.exact, 0), coalesce(counted.events, 0)) IS DISTINCT FROM (standing.exact, standing.events)
+    WHERE (r.id, coalesce(counted.exact, 0), coalesce(counted.events, 0))
+          IS DISTINCT FROM (standing.of_rollup, standing.exact, standing.events)
     ORDER BY dimensions RETURNING *)
   SELECT DISTINCT ON (e.dimensions) e.id, e.rollup, e.column_name, e.starts, e.ends, e.group_by, e.dimensions, e.exact,
          e.events, e.revision, e.supersedes, e.certified_at, e.certified_by, true
-  FROM (TABLE added UNION ALL TABLE standing) e ORDER BY e.dimensions, e.revision DESC;
+  FROM (TABLE added UNION ALL TABLE standing) e ORDER BY e.dimensions, e.id DESC;
 END $$;
 COMMENT ON FUNCTION sketch.certify IS
   'enters the exact counts of a final period in sketch.ledger if they are new or changed, and returns them';
