@@ -145,3 +145,53 @@ def test_rows_that_a_trigger_keeps_and_ledger_entries_make_it_incomplete(db):
     """)
     evidence = erase(db)
     assert (evidence["is_complete"], evidence["rows_deleted"], evidence["rows_left"]) == (False, 0, 1)
+
+
+def test_findings_and_the_quarantine_forget_a_subject_whose_rows_went_earlier(db):
+    ready(db, levels="{1 day}")
+    add(db, "2024-03-05", tenant=SUBJECT)
+    refresh(db)
+    db.run("SELECT sketch.reconcile('visits', NULL)")
+    flip_a_bit(db, HOURS, "m1", f"d1 = {SUBJECT}")
+    db.run(f"SELECT sketch.scrub_rollup('visits'); DELETE FROM events WHERE tenant = {SUBJECT}")
+    refresh(db)
+    digest = db.value("SELECT encode(place, 'hex') FROM sketch_internal.damage")
+    assert erase(db, column="tenant")["is_complete"]
+    assert_no_trace(db, str(SUBJECT))
+    assert_no_trace(db, digest)
+    db.run("CALL sketch.repair('visits')")
+    assert is_healthy(db)
+
+
+@pytest.mark.parametrize(
+    "options, is_dropped",
+    [
+        ({"source": "march", "dimensions": "{user_id}"}, False),
+        ({"dimensions": "{person}", "expressions": {"person": "user_id::text"}}, False),
+        ({"dimensions": "{user_id}"}, True),
+    ],
+)
+def test_the_ledger_of_a_partition_an_expression_or_a_dropped_rollup_makes_it_incomplete(db, options, is_dropped):
+    add(ready(db, partitioned=True, levels="{1 day}"), "2024-03-05", user_id=SUBJECT)
+    create_rollup(db, name="bills", distinct_columns="{region}", levels="{1 day}", **options)
+    db.run("SELECT sketch.close('bills', '2024-04-01')")
+    db.run("SELECT sketch.certify('bills', 'region', '2024-03-05', '2024-03-06', %s)", [options["dimensions"]])
+    if is_dropped:
+        db.run("SELECT sketch.drop_rollup('bills')")
+    evidence = erase(db)
+    assert (evidence["is_complete"], evidence["ledger_entries"]) == (False, 1)
+    said = []
+    db.connection.add_notice_handler(lambda notice: said.append(notice.message_primary))
+    assert erase(db, SUBJECT + 1)["is_complete"] and "found no row" in said[0]
+
+
+@pytest.mark.parametrize("when", ["BEFORE", "AFTER"])
+def test_the_sources_triggers_find_their_tables(db, when):
+    add(ready(db, levels="{1 day}"), "2024-03-05", user_id=SUBJECT)
+    db.run(f"""
+        CREATE TABLE deletions (at timestamptz);
+        CREATE FUNCTION log() RETURNS trigger LANGUAGE plpgsql AS
+            'BEGIN INSERT INTO deletions VALUES (old.at); RETURN old; END';
+        CREATE TRIGGER log {when} DELETE ON events FOR EACH ROW EXECUTE FUNCTION log()
+    """)
+    assert erase(db)["is_complete"] and db.value("SELECT count(*) FROM deletions") == 1

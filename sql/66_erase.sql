@@ -40,7 +40,7 @@ CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON sketch_interna
   EXECUTE FUNCTION sketch_internal.refuse_change();
 COMMENT ON TRIGGER append_only ON sketch_internal.erasure_bucket IS 'evidence is never changed or removed';
 
-CREATE TYPE sketch_internal.subject AS (formula text, equals text, literal text);
+CREATE TYPE sketch_internal.subject AS (name text, formula text, equals text, literal text);
 COMMENT ON TYPE sketch_internal.subject IS
   'whom to erase: the rows in which a formula over the source equals a typed literal';
 
@@ -48,12 +48,14 @@ CREATE FUNCTION sketch_internal.input_formulas(r sketch_internal.rollup)
   RETURNS TABLE (stored_as text, name text, kind text, type oid, formula text) STABLE LANGUAGE plpgsql AS $$
 DECLARE
   inputs regclass := sketch_internal.store(r, 'rows');
-  definition text := pg_get_viewdef(inputs);
+  -- PostgreSQL 15 qualifies each column by its table, which differs between a partition and its parent.
+  definition text := replace(pg_get_viewdef(inputs),
+                             (SELECT quote_ident(relname) || '.' FROM pg_class WHERE oid = r.source), '');
 BEGIN
   -- The names in the catalog are those of the day the rollup was made. The view has followed every rename since.
   RETURN QUERY
   SELECT i.stored_as, i.name, i.kind, a.atttypid,
-         coalesce(substring(definition FROM format('\m%s,\n\s*(.*)\m%s\M', previous.attname, a.attname)),
+         coalesce(substring(definition FROM format('\m%s,\n\s*(.*) AS %s\M', previous.attname, a.attname)),
                   r.id || i.stored_as)
   FROM sketch_internal.inputs(r) i JOIN pg_attribute a ON (a.attrelid, a.attname) = (inputs, i.stored_as::name)
   JOIN pg_attribute previous ON (previous.attrelid, previous.attnum) = (inputs, a.attnum - 1)
@@ -108,15 +110,58 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.expired_holders IS 'the buckets that may hold the subject from before the horizon';
 
-CREATE FUNCTION sketch_internal.ledger_mentions(r sketch_internal.rollup, s sketch_internal.subject) RETURNS bigint
+CREATE FUNCTION sketch_internal.subject_json(r sketch_internal.rollup, s sketch_internal.subject) RETURNS jsonb
   STABLE LANGUAGE plpgsql SET timezone = 'UTC' AS $$
 BEGIN
-  RETURN (SELECT count(DISTINCT e.id) FROM sketch_internal.input_formulas(r) i
-          JOIN sketch_internal.ledger e ON e.of_rollup = r.id AND e.dimensions ? i.name,
-          sketch_internal.query_as(sketch_internal.owner_of(r.source),
-            format('SELECT to_jsonb(%s)', s.literal)) subject(json jsonb)
-          WHERE i.kind = 'dimension' AND i.formula = s.formula
-            AND (e.dimensions -> i.name = json OR lower(e.dimensions ->> i.name) = lower(json #>> '{}')));
+  RETURN (SELECT spelled FROM sketch_internal.query_as(sketch_internal.owner_of(r.source),
+            format('SELECT to_jsonb(%s)', s.literal)) subject(spelled jsonb));
+END $$;
+COMMENT ON FUNCTION sketch_internal.subject_json IS 'the subject as records spell the value of a dimension';
+
+CREATE FUNCTION sketch_internal.is_spelling_of(value jsonb, subject jsonb) RETURNS boolean IMMUTABLE LANGUAGE sql
+  RETURN value = subject OR lower(btrim(value #>> '{}')) = lower(btrim(subject #>> '{}'));
+COMMENT ON FUNCTION sketch_internal.is_spelling_of IS 'whether a value in a record gives the subject away';
+
+CREATE FUNCTION sketch_internal.naming_dimensions(r sketch_internal.rollup, s sketch_internal.subject)
+  RETURNS TABLE (stored_as text, name text) STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN QUERY SELECT i.stored_as, i.name FROM sketch_internal.input_formulas(r) i
+  WHERE i.kind = 'dimension' AND (strpos(i.formula, s.formula) > 0 OR strpos(s.formula, i.formula) > 0);
+END $$;
+COMMENT ON FUNCTION sketch_internal.naming_dimensions IS
+  'the dimensions that can spell the subject: its column, or one such as lower(email) for email';
+
+CREATE FUNCTION sketch_internal.forget_mentions(r sketch_internal.rollup, s sketch_internal.subject) RETURNS void
+  LANGUAGE plpgsql AS $$
+DECLARE
+  subject jsonb := sketch_internal.subject_json(r, s);
+  d record;
+BEGIN
+  UPDATE sketch_internal.damage SET bytes = NULL WHERE rollup_id = r.id AND bytes IS NOT NULL;
+  FOR d IN SELECT * FROM sketch_internal.naming_dimensions(r, s) LOOP
+    DELETE FROM sketch_internal.group_check
+    WHERE rollup_id = r.id AND sketch_internal.is_spelling_of(dimensions -> d.name, subject);
+    -- The place is a digest of the key, and so would confirm a guess.
+    UPDATE sketch_internal.damage SET key = key - d.stored_as, place = int8send(id)
+    WHERE rollup_id = r.id AND sketch_internal.is_spelling_of(key -> d.stored_as, subject);
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION sketch_internal.forget_mentions IS
+  'takes the subject out of findings and the quarantine, which outlast the rows that they are about';
+
+CREATE FUNCTION sketch_internal.ledger_mentions(related sketch_internal.rollup[], s sketch_internal.subject)
+  RETURNS bigint STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  subject jsonb := sketch_internal.subject_json(related[1], s);
+BEGIN
+  RETURN (SELECT count(DISTINCT id) FROM (
+    SELECT e.id FROM unnest(related) r, sketch_internal.naming_dimensions(r, s) d, sketch_internal.ledger e
+    WHERE e.of_rollup = r.id AND sketch_internal.is_spelling_of(e.dimensions -> d.name, subject)
+    -- Of a dropped rollup, only the owner and the names are known.
+    UNION ALL SELECT e.id FROM sketch_internal.ledger e, jsonb_each(e.dimensions) d
+    WHERE e.of_rollup NOT IN (SELECT id FROM sketch_internal.rollup)
+      AND e.owner IN (SELECT pg_get_userbyid(sketch_internal.owner_of(source)) FROM unnest(related))
+      AND lower(d.key) = lower(s.name) AND sketch_internal.is_spelling_of(d.value, subject)) mentions);
 END $$;
 COMMENT ON FUNCTION sketch_internal.ledger_mentions IS 'how many ledger entries have the subject as a dimension';
 
@@ -171,7 +216,7 @@ BEGIN
     evidence.buckets_rebuilt := evidence.buckets_rebuilt + (
       SELECT count(*) FROM sketch_internal.bucket
       WHERE (rollup_id, level) = (r.id, l.number) AND tstzrange(starts, ends) && affected);
-    -- Findings and damaged values that were set aside can hold the subject too.
+    -- Findings can hold the subject's other labels too.
     DELETE FROM sketch_internal.group_check WHERE (rollup_id, level) = (r.id, l.number)
       AND starts <@ sketch_internal.buckets_around(affected, l.width, r.time_zone);
     FOR replayed IN SELECT * FROM sketch_internal.recheck(r, l.number, affected) LOOP
@@ -185,8 +230,7 @@ BEGIN
     END LOOP;
   END LOOP;
   PERFORM sketch_internal.forget_dropped_checks(r);
-  UPDATE sketch_internal.damage SET bytes = NULL WHERE rollup_id = r.id AND bytes IS NOT NULL;
-  evidence.ledger_entries := evidence.ledger_entries + sketch_internal.ledger_mentions(r, s);
+  PERFORM sketch_internal.forget_mentions(r, s);
 END $$;
 COMMENT ON FUNCTION sketch_internal.rebuild_without IS
   'once the subject''s rows are deleted, rebuilds and replays their buckets in one rollup, and adds to the evidence';
@@ -248,7 +292,7 @@ BEGIN
     RAISE null_value_not_allowed USING MESSAGE = 'value must not be null', HINT = 'Give the identifier of the subject.';
   END IF;
   -- concat uses the type's output function. A cast could be a user's code.
-  s := (input.formula, sketch_internal.equality_sql(input.type),
+  s := (input.name, input.formula, sketch_internal.equality_sql(input.type),
     format('%L::%s', concat(value), format_type(input.type, -1)));
   subjects_rows := format('%s WHERE %s', sketch_internal.store(named, 'rows'),
     sketch_internal.is_subject_sql(s, input.stored_as));
@@ -265,12 +309,14 @@ BEGIN
     FROM sketch_internal.input_formulas(r) i WHERE i.formula = s.formula;
     PERFORM sketch_internal.catch_up(r);
   END LOOP;
+  -- The source's triggers expect the caller's search_path. It is set once the statement has been parsed.
   e.rows_deleted := (SELECT deleted FROM sketch_internal.change_as(owner, format(
-    'WITH deleted AS (DELETE FROM %s RETURNING 1) SELECT count(*) FROM deleted',
-      subjects_rows)) counted(deleted bigint));
+    'WITH deleted AS (DELETE FROM %s AND (SELECT set_config(''search_path'', %L, true)) IS NOT NULL RETURNING 1)
+     SELECT count(*) FROM deleted', subjects_rows, sketch_internal.caller_search_path())) counted(deleted bigint));
   FOREACH r IN ARRAY related LOOP
     e := sketch_internal.rebuild_without(r, s, drop_expired IS TRUE, e);
   END LOOP;
+  e.ledger_entries := sketch_internal.ledger_mentions(related, s);
   -- A trigger can keep a row, and a writer can add one.
   e.rows_left := (SELECT kept
     FROM sketch_internal.query_as(owner, 'SELECT count(*) FROM ' || subjects_rows) counted(kept bigint));
@@ -280,6 +326,9 @@ BEGIN
     RAISE WARNING 'erasure % is incomplete: % rows, % buckets and % ledger entries may still hold the subject',
       e.id, e.rows_left, e.buckets_left, e.ledger_entries
       USING HINT = 'See the view sketch.erasure_buckets. To drop them, erase again with drop_expired => true.';
+  ELSIF e.rows_deleted = 0 THEN
+    RAISE NOTICE 'erasure % found no row with that value of "%"', e.id, input.name
+      USING HINT = 'If you expected rows, give the value as the column, or its expression, has it.';
   END IF;
   RETURN QUERY SELECT e.id, e.rollup, e.column_name, e.reference, e.erased_at, e.erased_by, e.rollups, e.rows_deleted,
     e.buckets_rebuilt, e.buckets_replayed, e.buckets_dropped, e.rows_left, e.buckets_left, e.ledger_entries,
