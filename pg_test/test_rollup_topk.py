@@ -70,6 +70,10 @@ def test_past_k_values_the_bounds_hold_and_reconciliation_raises_no_alarm(db):
         ("m2 = topk_add(m2, 1)", "counts out of bounds"),
         ("m2 = topk_add(topk_empty(5), 1, topk_total(m2))", "counts out of bounds"),
         ("m3 = topk_add(topk_empty(5), 'boot'::text, topk_total(m3))", "counts out of bounds"),
+        (
+            "m2 = (SELECT topk_add_agg(user_id, 999) FROM events WHERE at::date = bucket::date AND tenant = d1)",
+            "different sketch",
+        ),
         (None, "damaged"),
     ],
 )

@@ -95,11 +95,13 @@ BEGIN
                        least(100000, greatest(10000, 10 * m.parameter::integer)), '@extschema@');
     judged := $sql$ coalesce(%2$s.topk_total(m%1$s), 0), %2$s.topk_total(s%1$s), NULL::float8,
       octet_length(s%1$s::bytea), false,
-      CASE WHEN NOT sketch_store.topk_agree(s%1$s, m%1$s) THEN 'counts out of bounds' END $sql$;
+      CASE WHEN NOT sketch_store.topk_agree(s%1$s, m%1$s) THEN 'counts out of bounds'
+           WHEN (%2$s.sketch_info(s%1$s)).parameters ->> 'k' <> %4$L THEN 'different sketch' END $sql$;
   END IF;
   replayed := replayed || format(', ' || counted || ' AS x%1$s', m.number);
   stored := format(stored, m.number, '@extschema@');
-  judged := format('(%1$s, %3$L::boolean, s%1$s IS NULL, ' || judged || ')', m.number, '@extschema@', k.is_sketch);
+  judged := format('(%1$s, %3$L::boolean, s%1$s IS NULL, ' || judged || ')',
+                   m.number, '@extschema@', k.is_sketch, m.parameter);
 END $$;
 COMMENT ON FUNCTION sketch_internal.comparison IS
   'the SQL that replays a measure, reads it as stored, and judges the two: by bytes, or for a topk by bounds';
