@@ -1,5 +1,7 @@
 """What roles without rights on the source can learn."""
 
+import re
+
 import pytest
 
 from checks_support import name_of, new_role
@@ -162,3 +164,33 @@ def test_a_users_code_never_runs_with_the_rights_of_another(db, owner):
     """)
     db.run(f"SELECT sketch.close('visits', now()); {OF_THE_OWNER[0]}; {OF_THE_OWNER[1]}; {OF_THE_OWNER[3]}")
     assert db.value("SELECT rows_deleted FROM sketch.erase('visits', 'user_id', ROW(3)::person)") == 1
+
+
+def test_a_plan_does_not_tell_which_values_a_dimension_has(owner, bi):
+    ready(owner, levels="{1 day}").run("ANALYZE sketch_store.rollup_1_level_1")
+    for column, present, absent in [("tenant", "1", "9"), ("region", "'eu'", "'ue'"), ("events", "4", "999")]:
+        first, second = (
+            re.findall(r"cost=.*", "\n".join(bi.column(f"EXPLAIN SELECT * FROM visits_1_day WHERE {column} = {value}")))
+            for value in (present, absent)
+        )
+        assert first and first == second
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_an_error_quotes_no_row_to_a_reader(owner, bi, is_late):
+    ready(owner, levels="{1 day}", predicate="note IS NULL OR note::int > 0", topk_columns="{region}")
+    grant(owner, bi, ", sketches => true, top_values => true")
+    if is_late:
+        owner.run("SELECT sketch.expire('visits', '2024-03-20')")
+    owner.run("INSERT INTO events (at, note) VALUES ('2024-03-05', 'secret')")
+    for read in [*NUMBERS, *SKETCHES, "SELECT sketch.top_values('visits', 'region')"]:
+        owner.fails("22P02", read, says="secret")
+        assert "secret" not in bi.fails("22P02", read, says="owner")
+    bi.fails("22P02", """SELECT visits_between(filter => '{"tenant": "seven"}')""", says='"seven"')
+
+
+def test_an_overflow_does_not_name_its_tenant_to_a_reader(owner, bi):
+    grant(ready(owner, levels="{1 day}", max_groups=2), bi, """, '{"region": "nowhere"}', sketches => true""")
+    owner.run("SELECT sketch.expire('visits', '2024-03-20')")
+    owner.fails("54000", "SELECT visits_between()", says='{"tenant": ')
+    assert '"tenant"' not in bi.fails("54000", "SELECT visits_between()")

@@ -42,10 +42,26 @@ CREATE FUNCTION sketch_internal.called_by_extension() RETURNS boolean
   STABLE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_called_by_extension';
 COMMENT ON FUNCTION sketch_internal.called_by_extension IS 'whether another sketch_definer function caused this call';
 
-CREATE FUNCTION sketch_internal.query_as(runner oid, query text, latest boolean DEFAULT false) RETURNS SETOF record
+CREATE FUNCTION sketch_internal.query_as(runner oid, query text, latest boolean DEFAULT false,
+                                         hides_errors boolean DEFAULT false) RETURNS SETOF record
   STABLE STRICT LANGUAGE sketch_as_role AS $$
 BEGIN
-  RETURN QUERY EXECUTE query;
+  IF NOT hides_errors THEN
+    RETURN QUERY EXECUTE query;
+    RETURN;
+  END IF;
+  BEGIN
+    RETURN QUERY EXECUTE query;
+  EXCEPTION WHEN OTHERS THEN
+    -- Sketches that are damaged or will not merge quote no row, and nor does a query that fails without reading any.
+    IF SQLSTATE IN ('XX001', '22000') THEN
+      RAISE;
+    END IF;
+    EXECUTE format('SELECT FROM (%s) unread WHERE false', query);
+    RAISE 'could not read the rollup' USING ERRCODE = SQLSTATE,
+      DETAIL = 'The cause is not shown, because it may quote a row of the source.',
+      HINT = 'The rollup''s owner sees it by making the same call.';
+  END;
 END $$;
 COMMENT ON FUNCTION sketch_internal.query_as IS
   'reads as a role, under the snapshot of the calling statement or, if latest, under a new one at any isolation level';

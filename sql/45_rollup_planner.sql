@@ -28,7 +28,8 @@ BEGIN
     'FROM (SELECT DISTINCT %s FROM %s) late(bucket)',
     l.width, r.time_zone, sketch_internal.bucket_sql(r, 'at', l.width),
     sketch_internal.rows_sql(r, sketch_internal.expired(r), part => 'late_rows')
-  )) late(ranges tstzmultirange)) FROM sketch_internal.level_of(r, 1) l;
+    ), hides_errors => NOT sketch_internal.may_read_source(r))
+  late(ranges tstzmultirange)) FROM sketch_internal.level_of(r, 1) l;
 END $$;
 COMMENT ON FUNCTION sketch_internal.late_buckets IS
   'the finest buckets behind the horizon to which logged rows are yet to be added';
@@ -138,7 +139,8 @@ BEGIN
       RAISE program_limit_exceeded USING
         MESSAGE = format('rollup "%s" has only totals for %s from %s to %s, '
                          'because dimension "%s" made too many groups',
-                         r.name, o.tenant, lower(o.buckets), upper(o.buckets), o.runaway),
+                         r.name, CASE WHEN sketch_internal.may_read_source(r) THEN o.tenant::text ELSE 'a tenant' END,
+                         lower(o.buckets), upper(o.buckets), o.runaway),
         DETAIL = 'The raw rows have expired.',
         HINT = 'For these buckets, group and filter by the first dimension only. See the view sketch.overflows.';
     END IF;

@@ -28,7 +28,8 @@ BEGIN
     'SELECT %s.hll_estimate(m%s) FROM (%s) merged', '@extschema@', measure,
     sketch_internal.read_sql(r, sketch_internal.asked_range(starts, ends),
                              (NULL, '{}', ARRAY[measure], ARRAY[filter]), false)
-  )) answer(estimate bigint)), CASE WHEN (sketch_internal.callers_grant(r)).min_group_size IS NULL THEN 0 END);
+  ), hides_errors => NOT sketch_internal.may_read_source(r)) answer(estimate bigint)),
+  CASE WHEN (sketch_internal.callers_grant(r)).min_group_size IS NULL THEN 0 END);
 END $$;
 COMMENT ON FUNCTION sketch.count_distinct IS
   'the estimated number of distinct values of a column from starts up to ends';
@@ -156,7 +157,8 @@ BEGIN
     sketch_internal.columns_sql(', m%s', measures), sketch_internal.columns_sql(', NULL', measures),
     sketch_internal.columns_sql(', %2$s.hll_estimate_agg(m%1$s) OVER lookback AS m%1$s', measures),
     sketch_internal.large_enough_sql(reader, 'm%s')
-  )) answer(bucket timestamptz, dimensions jsonb, estimate bigint);
+  ), hides_errors => NOT sketch_internal.may_read_source(r))
+  answer(bucket timestamptz, dimensions jsonb, estimate bigint);
 END $$;
 COMMENT ON FUNCTION sketch.series IS
   'distinct values for each step and group, over the step or over the lookback that ends with it';

@@ -163,6 +163,9 @@ BEGIN
     EXECUTE format('CREATE TABLE %1$s (%2$s, overflow integer, wide boolean NOT NULL) WITH (toast_tuple_target = 8160);
                     CREATE INDEX ON %1$s (bucket)',
       sketch_internal.level_table(r, level), sketch_internal.column_types_sql(r, true));
+    -- Any role may EXPLAIN a query on the views, and its estimates would give away the values in the statistics.
+    EXECUTE format('ALTER TABLE %s ALTER m0 SET STATISTICS 0%s', sketch_internal.level_table(r, level),
+      sketch_internal.columns_sql(', ALTER d%s SET STATISTICS 0', sketch_internal.all_dimensions(r)));
     -- A wide row is one whose tenant may be too long for a B-tree.
     IF sketch_internal.all_dimensions(r) <> '{}' THEN
       EXECUTE format('CREATE INDEX ON %1$s (d1, bucket) WHERE NOT wide; '

@@ -29,11 +29,12 @@ DECLARE
   shape sketch_internal.shape := sketch_internal.whole_shape(r, width);
 BEGIN
   shape.filters := ARRAY[filter];
-  RETURN format('SELECT * FROM sketch_internal.query_as(%s, %L) answer(%s)', sketch_internal.owner_of(r.source),
+  RETURN format('SELECT * FROM sketch_internal.query_as(%s, %L, hides_errors => %L) answer(%s)',
+    sketch_internal.owner_of(r.source),
     format('SELECT bucket%s%s FROM (%s) merged', sketch_internal.columns_sql(', d%s', shape.dimensions),
            sketch_internal.shown_measures_sql(r, wants_sketches),
            sketch_internal.read_sql(r, ranges, shape, wants_sketches)),
-    sketch_internal.column_types_sql(r, wants_sketches));
+    NOT sketch_internal.may_read_source(r), sketch_internal.column_types_sql(r, wants_sketches));
 END $$;
 COMMENT ON FUNCTION sketch_internal.shown_rows_sql IS
   'a query that has the owner read every column of a rollup for the caller';

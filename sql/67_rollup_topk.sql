@@ -63,7 +63,8 @@ BEGIN
     sketch_internal.read_sql(r, ranges, (NULL, grouped, ARRAY[measure], ARRAY[filter]), false), '@extschema@', measure,
       n,
     sketch_internal.columns_sql('d%s, ', grouped)
-  )) items(dimensions jsonb, value text, count bigint, lower bigint, upper bigint);
+  ), hides_errors => NOT sketch_internal.may_read_source(r))
+  items(dimensions jsonb, value text, count bigint, lower bigint, upper bigint);
 END $$;
 COMMENT ON FUNCTION sketch_internal.top_items IS
   'the head of a topk measure for each group, merged over a set of times';
