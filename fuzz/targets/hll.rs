@@ -3,7 +3,7 @@
 use sketch_core::envelope::Stored;
 use sketch_core::hash::Hashed;
 use sketch_core::hll::{Overlap, PRECISIONS, Summary, stored};
-use sketch_core::{Heap, Sketch, Vec, cpu};
+use sketch_core::{Fault, Heap, Sketch, Vec, cpu};
 use sketch_fuzz::support::{Hll, Subject, number};
 use sketch_fuzz::{samples, seed, try_each_form};
 
@@ -45,9 +45,20 @@ fn read(value: &Stored, is_readable: bool) {
         assert_eq!(merged.summary(), portable.summary());
         merged.fold(4).unwrap();
         Hll::validate(&merged.bytes(), Heap).unwrap();
-        if let Ok(sketch) = Hll::decode(value.bytes, Heap) {
-            let overlap = Overlap::of(sketch, state(), 0.95).unwrap();
-            assert!(overlap.common_lower <= overlap.common && overlap.common <= overlap.common_upper, "{overlap:?}");
+        match Hll::decode(value.bytes, Heap).map(|sketch| Overlap::of(sketch, state(), 0.95)) {
+            Ok(Ok(it)) => assert!(it.common_lower <= it.common && it.common <= it.common_upper, "{it:?}"),
+            Ok(Err(full)) => assert_eq!(full.fault, Fault::Limit),
+            Err(_) => assert!(!is_readable),
+        }
+    }
+    let (new, mut longer) = (Hashed { identity, ..number(1) }, Vec::new());
+    let added = stored::add_to_list(value, new, &mut longer);
+    if let Ok(mut sketch) = Hll::validate(value.bytes, Heap) {
+        sketch.add(new).unwrap();
+        match added.unwrap() {
+            stored::Added::Written => assert_eq!(sketch.bytes(), longer[..]),
+            stored::Added::AlreadyThere => assert_eq!(sketch.bytes(), value.bytes),
+            stored::Added::Declined => assert!(longer.is_empty()),
         }
     }
 }
