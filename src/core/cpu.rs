@@ -49,3 +49,9 @@ pub fn prefetch<T>(value: &T) {
     #[cfg(not(target_arch = "x86_64"))]
     let _ = value;
 }
+
+/// Starts to load all of `bytes`. The CPU would find that they are wanted only after several misses in each 4 KB.
+#[inline(always)]
+pub fn prefetch_all(bytes: &[u8]) {
+    bytes.iter().step_by(64).for_each(prefetch);
+}

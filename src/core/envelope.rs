@@ -144,6 +144,7 @@ pub struct Stored<'a> {
 impl<'a> Stored<'a> {
     #[inline(always)]
     pub fn open<M: Memory>(bytes: &'a [u8]) -> Result<Self> {
+        crate::cpu::prefetch_all(&bytes[..bytes.len().min(8192)]);
         let head = Head::read(bytes, bytes.len())?;
         for (index, stored) in bytes.chunks(head.paging.stride()).enumerate().skip(1) {
             M::allow_cancel();

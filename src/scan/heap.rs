@@ -3,6 +3,7 @@
 use crate::pg::memory::Context;
 use pgrx::pg_sys::{self, Datum, HeapTupleHeaderData};
 use sketch_core::Vec;
+use sketch_core::cpu::prefetch_all;
 
 /// A row in a page that the scan has pinned. It is valid until the scan moves on.
 #[derive(Clone, Copy)]
@@ -28,6 +29,7 @@ pub unsafe fn next_page(scan: pg_sys::TableScanDesc, rows: &mut Vec<Row, Context
         }
         let heap = &mut *scan.cast::<pg_sys::HeapScanDescData>();
         let page = pg_sys::BufferGetPage(heap.rs_cbuf);
+        prefetch_all(std::slice::from_raw_parts(page.cast(), pg_sys::BLCKSZ as usize));
         let items = (&raw const (*page.cast::<pg_sys::PageHeaderData>()).pd_linp).cast::<pg_sys::ItemIdData>();
         let rest = &heap.rs_vistuples[heap.rs_cindex as usize + 1..heap.rs_ntuples as usize];
         rows.resize(1 + rest.len(), Row(first.t_data));

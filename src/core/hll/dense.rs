@@ -49,7 +49,8 @@ fn count_equal(registers: &[u8], rank: u8) -> u32 {
 /// The base of the window, and the payload.
 pub fn encode<M: Memory>(registers: &[u8], memory: M) -> (u8, Vec<u8, M>) {
     let histogram = histogram(registers);
-    let windows = histogram.0.windows(usize::from(ESCAPE)).map(|window| window.iter().sum::<u32>());
+    let highest = histogram.0.iter().rposition(|&count| count > 0).unwrap_or(0).max(usize::from(ESCAPE));
+    let windows = histogram.0[..=highest].windows(usize::from(ESCAPE)).map(|window| window.iter().sum::<u32>());
     let (escapes, base) = windows.zip(0u8..).map(|(held, base)| (registers.len() - held as usize, base)).min().unwrap();
 
     let plane_len = registers.len() / 8;

@@ -64,7 +64,9 @@ impl Summary {
                 let registers = f64::from(1u32 << precision);
                 let top = usize::from(top_rank);
                 let share = |rank: usize| f64::from(histogram.0[rank]) / registers;
-                let above_zero = (1..top).rfold(tau(1.0 - share(top)), |sum, rank| (sum + share(rank)) / 2.0);
+                let highest = histogram.0[..=top].iter().rposition(|&count| count > 0).unwrap_or(0);
+                let above_zero =
+                    (1..top.min(highest + 1)).rfold(tau(1.0 - share(top)), |sum, rank| (sum + share(rank)) / 2.0);
                 let small_sample_bias = 1.0 + (3.0 * LN_2 - 1.0) / registers;
                 registers / (2.0 * LN_2) / (sigma(share(0)) + above_zero) / small_sample_bias
             }
