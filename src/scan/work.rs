@@ -7,7 +7,7 @@ use crate::pg::memory::Context;
 use crate::pg::value::ValueHasher;
 use crate::pg::varlena;
 use pgrx::pg_sys::{self, Datum};
-use sketch_core::hash::Hashed;
+use sketch_core::hash::{Hashed, Identity};
 use sketch_core::{Result, Sketch, Vec};
 use std::ops::RangeInclusive;
 
@@ -38,6 +38,7 @@ pub struct Work {
     keys: Vec<Column, Context>,
     sources: Vec<Source, Context>,
     pub rows: Vec<Row, Context>,
+    hashes: Vec<u64, Context>,
     key_of_row: Vec<Key, Context>,
     group_of_row: Vec<u32, Context>,
     /// For what hashing one value allocates.
@@ -75,6 +76,7 @@ impl Work {
             keys,
             sources,
             rows: Vec::new_in(memory),
+            hashes: Vec::new_in(memory),
             key_of_row: Vec::new_in(memory),
             group_of_row: Vec::new_in(memory),
             scratch,
@@ -110,7 +112,7 @@ impl Work {
 
     /// Adds the rows to their groups. Each step runs over all of them, so that their cache misses overlap.
     pub fn add(&mut self) -> Result<()> {
-        let Self { keys, sources, rows, key_of_row, group_of_row, groups, scratch, memory, .. } = self;
+        let Self { keys, sources, rows, hashes, key_of_row, group_of_row, groups, scratch, memory, .. } = self;
         if rows.is_empty() {
             return Ok(());
         }
@@ -133,16 +135,9 @@ impl Work {
                 None => hasher.insert(ValueHasher::new(input.type_oid, input.collation, *memory)?),
             };
             if keys.is_empty() {
-                let sketch = groups.sketch(0, which);
-                scratch.enter(|| {
-                    for_each_hash(
-                        rows,
-                        column,
-                        hasher,
-                        #[inline(always)]
-                        |_, value| sketch.add(value),
-                    )
-                })?;
+                hashes.resize(rows.len(), 0);
+                let (identity, count) = scratch.enter(|| hash_all(rows, column, hasher, hashes))?;
+                groups.sketch(0, which).add_all(identity, &hashes[..count])?;
             } else {
                 scratch.enter(|| {
                     for_each_hash(
@@ -188,6 +183,24 @@ impl Work {
 
 fn no_groups(sources: &[Source], memory: Context) -> &'static mut Groups {
     memory.keep(Groups::new(sources.iter().map(|source| source.input.precision), memory))
+}
+
+/// Fills the start of `hashes` as `for_each_hash` gives them, and returns their identity and their number.
+#[inline(never)]
+fn hash_all(rows: &[Row], column: &Column, hasher: &mut ValueHasher, hashes: &mut [u64]) -> Result<(Identity, usize)> {
+    let (mut identity, mut count) = (Identity::NONE, 0);
+    for_each_hash(
+        rows,
+        column,
+        hasher,
+        #[inline(always)]
+        |_, value| {
+            hashes[count] = value.hash;
+            count += 1;
+            identity.admit(value.identity)
+        },
+    )?;
+    Ok((identity, count))
 }
 
 /// Calls `add` with the place and the hash of each row's value, other than NULL. It resets the current context.

@@ -14,6 +14,7 @@ mod token;
 pub use estimate::{Bounds, Histogram, Summary, nominal_error};
 pub use overlap::Overlap;
 
+use crate::cpu::vectorized;
 use crate::envelope::{Stored, seal};
 use crate::hash::{Hashed, Identity};
 use crate::header::Layout;
@@ -90,6 +91,23 @@ impl<M: Memory> Hll<M> {
     #[inline(always)]
     pub fn try_buffer(&mut self, value: Hashed) -> bool {
         self.identity == value.identity && self.pending.try_push(token::of_hash(value.hash))
+    }
+
+    /// As `add`, for many values of one identity.
+    pub fn add_all(&mut self, identity: Identity, hashes: &[u64]) -> Result<()> {
+        let Some((&hash, rest)) = hashes.split_first() else { return Ok(()) };
+        self.add(Hashed { hash, identity })?;
+        let (rule, mut tokens) = (self.rule(), [0; 64]);
+        vectorized(
+            #[inline(always)]
+            || {
+                for batch in rest.chunks(tokens.len()) {
+                    tokens.iter_mut().zip(batch).for_each(|(token, &hash)| *token = token::of_hash(hash));
+                    self.body.add(&tokens[..batch.len()], rule);
+                }
+            },
+        );
+        Ok(())
     }
 
     #[inline(never)]
