@@ -42,7 +42,7 @@ def run(bench: Bench) -> None:
         ("filters of 1 MB", "SELECT bloom_estimate_agg(sketch) FROM filters"),
     ):
         bench.at_most(f"checksum's share of merging {work}", checksum_share(bench, sql), 10, "%")
-    # Above, the checksum is the first to touch each value, and so pays for waits that the merge would have had.
+    # Above, the checksum also pays for some waits for memory that the merge would have had.
     again = "SELECT hll_merge_agg((SELECT sketch FROM dense LIMIT 1)) FROM small WHERE day <= 20000"
     bench.row("the same for a dense sketch that is in the CPU's cache", checksum_share(bench, again), "%")
     probes = "SELECT count(*) FROM generate_series(1, 500000) id WHERE bloom_contains({}, id)"
