@@ -52,13 +52,9 @@ fn read(value: &Stored, is_readable: bool) {
         }
     }
     let (new, mut longer) = (Hashed { identity, ..number(1) }, Vec::new());
-    let added = stored::add_to_list(value, new, &mut longer);
+    let added = stored::add(value, new, &mut longer);
     if let Ok(mut sketch) = Hll::validate(value.bytes, Heap) {
         sketch.add(new).unwrap();
-        match added.unwrap() {
-            stored::Added::Written => assert_eq!(sketch.bytes(), longer[..]),
-            stored::Added::AlreadyThere => assert_eq!(sketch.bytes(), value.bytes),
-            stored::Added::Declined => assert!(longer.is_empty()),
-        }
+        assert_eq!(sketch.bytes(), if added.unwrap() { &longer[..] } else { value.bytes });
     }
 }

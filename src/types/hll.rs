@@ -6,7 +6,6 @@ use crate::pg::memory::Context;
 use crate::pg::varlena;
 use pgrx::IntoDatum;
 use pgrx::pg_sys::Datum;
-use sketch_core::hll::stored::Added;
 use sketch_core::hll::{self, Overlap, Summary, UNSET, check_precision, foreign};
 use sketch_core::{Error, Fault, Result, Sketch};
 
@@ -82,24 +81,15 @@ fn buffer_value(call: Call) -> Option<Datum> {
     (has_precision && sketch.try_buffer(call.hashed_in_place(1)?)).then(|| call.datum(0))?
 }
 
-/// `None` if the sketch must be decoded.
-fn add_to_list(call: Call) -> Returned {
-    let Some(value) = call.hashed(1)? else { return Ok(None) };
-    let mut added = Added::Declined;
-    let written = varlena::build(|out| {
-        added = with_stored(call, 0, |stored| hll::stored::add_to_list(stored, value, out))?.unwrap_or(Added::Declined);
-        Ok(())
-    })?;
-    Ok(match added {
-        Added::AlreadyThere => call.datum(0),
-        Added::Written => Some(written),
-        Added::Declined => None,
-    })
-}
-
 sql_function! {
     fn hll_add(call) {
-        add_to_list(call)?.map_or_else(|| add::<Hll>(call), |sketch| Ok(Some(sketch)))
+        let (Some(sketch), Some(_)) = (call.datum(0), call.datum(1)) else { return add::<Hll>(call) };
+        let (value, mut is_written) = (call.hashed(1)?.expect("the value is not NULL"), false);
+        let written = varlena::build(|out| {
+            is_written = with_stored(call, 0, |stored| hll::stored::add(stored, value, out))? == Some(true);
+            Ok(())
+        })?;
+        Ok(Some(if is_written { written } else { sketch }))
     }
 
     fn hll_add_step(call) unless [buffer_value] {

@@ -1,12 +1,12 @@
 //! A stored hll, checked but not decoded.
 
 use super::dense::Dense;
-use super::{PRECISIONS, Summary, UNSET, list, max_rank, most_tokens, token};
+use super::{Hll, PRECISIONS, Summary, UNSET, list, max_rank, most_tokens, token};
 use crate::cpu::vectorized;
 use crate::envelope::{Stored, seal};
 use crate::hash::{Hashed, Identity};
 use crate::header::{Header, Layout};
-use crate::{Append, Error, Memory, Result, Vec};
+use crate::{Append, Error, Memory, Result, Sketch, Vec};
 
 /// The precision of a stored hll whose header makes sense.
 #[inline(always)]
@@ -65,24 +65,33 @@ impl Summary {
     }
 }
 
-/// What came of adding a value to a stored list.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Added {
-    AlreadyThere,
-    Written,
-    /// The sketch is not a list with room for this kind of value, so it must be decoded.
-    Declined,
+/// Appends the sketch with one more value to `out`, unless that is known to change nothing. Returns whether it did.
+pub fn add<M: Memory>(stored: &Stored, value: Hashed, out: &mut Vec<u8, M>) -> Result<bool> {
+    let header = &stored.head.header;
+    match (precision(header)?, header.layout) {
+        (precision, Layout::HllList { tokens, .. })
+            if header.identity == value.identity && (tokens as usize) < most_tokens(precision) =>
+        {
+            add_to_list(stored, precision, tokens, value, out)
+        }
+        _ => {
+            let mut sketch = Hll::unset(*out.allocator());
+            sketch.merge_stored(stored)?;
+            sketch.add(value)?;
+            sketch.encode(out).map(|()| true)
+        }
+    }
 }
 
-/// Adds one value with no set built and nothing sorted, and appends the new sketch to `out`.
-pub fn add_to_list<M: Memory>(stored: &Stored, value: Hashed, out: &mut Vec<u8, M>) -> Result<Added> {
-    let (header, memory) = (&stored.head.header, *out.allocator());
-    let (precision, Layout::HllList { tokens, .. }) = (precision(header)?, header.layout) else {
-        return Ok(Added::Declined);
-    };
-    if header.identity != value.identity || tokens as usize == most_tokens(precision) {
-        return Ok(Added::Declined);
-    }
+/// For a list that has room: no set is built, and nothing is sorted.
+fn add_to_list<M: Memory>(
+    stored: &Stored,
+    precision: u8,
+    tokens: u32,
+    value: Hashed,
+    out: &mut Vec<u8, M>,
+) -> Result<bool> {
+    let memory = *out.allocator();
     let (new, mut longer) = (token::of_hash(value.hash), Vec::new_in(memory));
     let insert = |sorted: &[token::Token]| {
         if let Err(place) = sorted.binary_search(&new) {
@@ -95,11 +104,11 @@ pub fn add_to_list<M: Memory>(stored: &Stored, value: Hashed, out: &mut Vec<u8, 
         || list::decode(&stored.payload(memory), tokens as usize, insert),
     )?;
     if longer.is_empty() {
-        return Ok(Added::AlreadyThere);
+        return Ok(false);
     }
     let payload = vectorized(
         #[inline(always)]
         || list::encode(&longer, memory),
     );
-    seal(Layout::HllList { precision, tokens: tokens + 1 }, header.identity, &payload, out).map(|()| Added::Written)
+    seal(Layout::HllList { precision, tokens: tokens + 1 }, value.identity, &payload, out).map(|()| true)
 }
