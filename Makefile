@@ -65,7 +65,7 @@ build-old:
 
 # Slow, since it builds the last commit from nothing.
 test-clone: $(VENV)/ready
-	$(PYTHON) -m pytest -m clone pg_test/test_install.py
+	$(PYTHON) -m pytest -m clone pg_test/install/test_install.py
 
 bench: build setup-test $(VENV)/ready
 	$(PYTHON) -m bench --scale $(SCALE) $(ONLY)
