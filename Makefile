@@ -10,7 +10,9 @@ FEATURES = --no-default-features --features pg_sketch/pg$(MAJOR)
 BUILT = target/pg$(MAJOR)
 
 VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" pg_sketch.control)
-SCRIPT := pg_sketch--$(VERSION).sql
+# The commit of each release that sql/migrations starts from.
+COMMIT_0.1.0 := f7a90cc
+RELEASES := $(patsubst sql/migrations/from_%.sql,%,$(wildcard sql/migrations/from_*.sql))
 VENV := target/venv
 PYTHON := PYTHONPATH=pg_test $(VENV)/bin/python
 SCALE ?= 1
@@ -25,11 +27,10 @@ DIST ?= dist
 build: setup-build
 	$(CARGO) build --release --locked -p pg_sketch $(FEATURES)
 	@mkdir -p $(BUILT)
-	@rm -f $(filter-out $(BUILT)/$(SCRIPT),$(wildcard $(BUILT)/*.sql))
 	@echo $(MAJOR) > $(BUILT)/postgresql_major
 	@cp target/release/libpg_sketch.so $(BUILT)/pg_sketch.so
 	@cp pg_sketch.control $(BUILT)/
-	@cat $(sort $(wildcard sql/*.sql)) > $(BUILT)/$(SCRIPT)
+	@scripts/assemble_sql.sh $(VERSION) $(BUILT)
 
 # Cargo runs as the caller; only the copy into PostgreSQL's directories may need sudo.
 install: build
@@ -57,11 +58,19 @@ test: test-rust test-pg
 test-rust: setup-build
 	cargo test --release --locked -p sketch_core
 
-test-pg: $(if $(OLD_PG_CONFIG),build-old) build setup-test $(VENV)/ready
+test-pg: $(if $(OLD_PG_CONFIG),build-old) build $(RELEASES:%=build-release-%) setup-test $(VENV)/ready
 	$(PYTHON) -m pytest $(or $(ARGS),-n 2 --dist loadfile)
 
 build-old:
 	$(MAKE) --no-print-directory build setup-server PG_CONFIG="$(OLD_PG_CONFIG)"
+
+# The tests of updates write with the real thing. They do not time it, so it is built the quick way.
+build-release-%: setup-build
+	@[ -d target/releases/$* ] || { mkdir -p target/releases && git archive -o target/releases/$*.tar --prefix $*/ \
+	  $(COMMIT_$*) && tar -C target/releases -xf target/releases/$*.tar; }
+	@[ -e target/releases/$*/$(BUILT)/pg_sketch--$*.sql ] || CARGO_PROFILE_RELEASE_LTO=off \
+	  CARGO_PROFILE_RELEASE_OPT_LEVEL=1 CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16 \
+	  $(MAKE) --no-print-directory -C target/releases/$* build
 
 # Slow, since it builds the last commit from nothing.
 test-clone: $(VENV)/ready

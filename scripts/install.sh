@@ -23,6 +23,8 @@ case ${1:-install} in
     [[ $version == "PostgreSQL $built_for"[!0-9]* ]] ||
       fail "This build is for PostgreSQL $built_for, and $pg_config is $version. Set PG_CONFIG=/path/to/pg_config."
     "$here/privileged.sh" "$libraries" install -D -m 755 -t "$libraries" "$from/pg_sketch.so"
+    # The scripts of another release do not fit this library.
+    "$here/privileged.sh" "$extensions" rm -f "$extensions"/pg_sketch--*.sql
     "$here/privileged.sh" "$extensions" install -D -m 644 -t "$extensions" "$from"/pg_sketch{.control,--*.sql}
     ;;
   uninstall)

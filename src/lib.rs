@@ -10,6 +10,12 @@ mod types;
 
 pgrx::pg_module_magic!();
 
+sql_function! {
+    fn library_version(_) {
+        pg::varlena::copy_of(env!("CARGO_PKG_VERSION").as_bytes()).map(Some)
+    }
+}
+
 #[pgrx::pg_guard]
 pub extern "C-unwind" fn _PG_init() {
     scan::install();

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import pwd
+import re
 import shutil
 import signal
 import socket
@@ -19,6 +20,7 @@ from typing import Any
 from .database import Database
 
 ROOT = Path(__file__).resolve().parents[2]
+RELEASES = ROOT / "target/releases"
 DEFAULT_SETTINGS = {"listen_addresses": "", "fsync": "off", "jit": "off", "timezone": "UTC", "datestyle": "iso"}
 
 
@@ -44,6 +46,14 @@ class Installation:
         self.clusters: list[Cluster] = []
         # PostgreSQL refuses to run as root.
         self.owner = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
+
+    def install(self, release: str | None = None) -> None:
+        """Puts in this tree's build, or that of an earlier release, as `make install` does under running servers."""
+        major = re.findall(r"\d+", self.run("pg_config", "--version"))[0]
+        tree = RELEASES / release if release else ROOT
+        environment = {**os.environ, "PG_CONFIG": self.pg_config, "DESTDIR": str(self.root)}
+        command = [tree / "scripts/install.sh", "install", tree / f"target/pg{major}"]
+        subprocess.run([str(word) for word in command], env=environment, check=True)
 
     def directory(self) -> Path:
         """A new directory that only the server's user can enter."""

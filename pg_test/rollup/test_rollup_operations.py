@@ -1,4 +1,4 @@
-"""Upgrades, DDL, replication, crashes and scheduling."""
+"""pg_upgrade, DDL, replication, crashes and scheduling."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
+from dump_support import LEFTOVERS
 from harness import wait_until
 from harness.cluster import ROOT
 from rollup_support import (
@@ -20,12 +21,6 @@ from rollup_support import (
     status,
     total_events,
 )
-
-LEFTOVERS = """
-    SELECT relname::text FROM pg_class WHERE relname ~ '^(visits|rollup_\\d)'
-    UNION ALL SELECT proname FROM pg_proc WHERE proname ~ '^visits'
-    UNION ALL SELECT tgname FROM pg_trigger WHERE tgname ~ '^pg_sketch'
-"""
 
 
 def test_a_rollup_survives_pg_upgrade(new_cluster, installation):

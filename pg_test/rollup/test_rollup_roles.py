@@ -93,7 +93,11 @@ def test_default_privileges_and_read_all_data_reach_nothing(db, owner, other):
     for relation in private:
         other.fails("42501", f"TABLE {relation}")
     db.run(f"GRANT pg_read_all_data TO {name(other)}")
-    assert [relation for relation in private if other.rows(f"TABLE {relation}")] == []
+    # These stand behind the rollup's own views, and refuse as those do.
+    readers = [relation for relation in private if relation.endswith(("_numbers", "_sketches"))]
+    for relation in readers:
+        other.fails("42501", f"TABLE {relation}", says='permission denied for rollup "visits"')
+    assert [relation for relation in private if relation not in readers and other.rows(f"TABLE {relation}")] == []
     assert_sees_nothing(other)
     other.fails("42501", "SELECT sketch_internal.find_rollup('visits')")
     other.fails("42501", "SELECT sketch_store.dump_catalog()")

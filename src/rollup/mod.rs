@@ -2,6 +2,7 @@
 
 mod capture;
 mod ddl;
+mod fronts;
 mod layout;
 mod relation;
 mod roles;

@@ -1,1 +1,0 @@
-DROP PROCEDURE sketch.declare_aggregate, sketch.declare_type, sketch.declare_support;

@@ -1,0 +1,250 @@
+-- Holding stored buckets against the source.
+
+CREATE OR REPLACE FUNCTION sketch_internal.open_mismatches(r sketch_internal.rollup)
+  RETURNS TABLE (level integer, starts timestamptz, ends timestamptz, found_at timestamptz)
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN QUERY
+  SELECT c.level, c.starts, sketch.bucket_end(c.starts, l.width, r.time_zone), c.checked_at
+  FROM sketch_internal.bucket_check c JOIN sketch_internal.level l ON (l.rollup_id, l.number) = (c.rollup_id, c.level)
+  WHERE c.rollup_id = r.id AND c.is_mismatch AND c.starts <@ l.kept ORDER BY c.level, c.starts;
+END $$;
+COMMENT ON FUNCTION sketch_internal.open_mismatches IS 'the kept buckets that failed their last check, finest first';
+
+CREATE OR REPLACE FUNCTION sketch_internal.relative_error(f sketch_internal.group_check)
+  RETURNS double precision IMMUTABLE LANGUAGE sql
+  RETURN CASE WHEN (f).exact = (f).estimate THEN 0
+              ELSE (coalesce((f).estimate, CASE (f).problem WHEN 'missing group' THEN 0 END) - (f).exact)::float8
+                   / nullif(abs((f).exact), 0)::float8 END;
+COMMENT ON FUNCTION sketch_internal.relative_error IS 'by what fraction an estimate is too high';
+
+CREATE OR REPLACE FUNCTION sketch_store.exact_count_step(internal, anycompatible) RETURNS internal
+  IMMUTABLE PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_exact_count_step';
+COMMENT ON FUNCTION sketch_store.exact_count_step IS 'internal: supports exact_count';
+
+CREATE OR REPLACE FUNCTION sketch_store.exact_count_finish(internal) RETURNS bigint
+  IMMUTABLE PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_exact_count_finish';
+COMMENT ON FUNCTION sketch_store.exact_count_finish IS 'internal: supports exact_count';
+
+CREATE OR REPLACE AGGREGATE sketch_store.exact_count(anycompatible) (
+  STYPE = internal, SFUNC = sketch_store.exact_count_step, FINALFUNC = sketch_store.exact_count_finish,
+    PARALLEL = SAFE);
+COMMENT ON AGGREGATE sketch_store.exact_count(anycompatible) IS
+  'count(DISTINCT value) without a sort; it raises 54000 rather than pass twice the memory of a hash aggregate';
+
+CREATE OR REPLACE FUNCTION sketch_store.topk_agree(a @extschema@.topk, b @extschema@.topk) RETURNS boolean
+  IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_topk_agree';
+COMMENT ON FUNCTION sketch_store.topk_agree IS 'whether the totals and bounds of two summaries fit the same values';
+
+CREATE OR REPLACE FUNCTION sketch_internal.replayed_rows_sql(
+  r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange
+) RETURNS text STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  source_rows text := sketch_internal.rows_sql(r, ranges);
+  overflowing tstzmultirange := (
+    SELECT range_agg(tstzrange(b.starts, b.ends)) FROM sketch_internal.bucket b
+    WHERE (b.rollup_id, b.level) = (r.id, l.number) AND b.overflows AND b.starts <@ ranges);
+BEGIN
+  IF overflowing IS NULL THEN
+    RETURN source_rows;
+  END IF;
+  RETURN format($sql$
+    (SELECT at, d1%s%s FROM (
+       SELECT *, at <@ %L::tstzmultirange AND (%s, ARRAY[ROW(d1)]) IN (
+         SELECT bucket, ARRAY[ROW(d1)] FROM %s WHERE overflow IS NOT NULL AND %s) AS is_total
+       FROM %s OFFSET 0) marked) relabelled $sql$,
+    sketch_internal.columns_sql(', CASE WHEN NOT is_total THEN d%1$s END AS d%1$s',
+                                (sketch_internal.all_dimensions(r))[2:]),
+    sketch_internal.columns_sql(', m%s', array_remove(sketch_internal.all_measures(r), 0)),
+    overflowing, sketch_internal.bucket_sql(r, 'at', l.width), sketch_internal.level_table(r, l.number),
+    sketch_internal.ranges_sql('bucket', overflowing), source_rows);
+END $$;
+COMMENT ON FUNCTION sketch_internal.replayed_rows_sql IS
+  'what follows FROM to read raw rows, without the labels of tenants that a level stores as totals only';
+
+-- In each template %1$s is the measure's number and %2$s the extension's schema. Of one group, mN is the value from the
+-- source, xN the exact distinct count, and sN the stored value, which is NULL if it is damaged.
+CREATE OR REPLACE FUNCTION sketch_internal.comparison(
+  r sketch_internal.rollup, m sketch_internal.measure, spills boolean, OUT replayed text, OUT stored text,
+  OUT judged text
+) STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  k sketch_internal.measure_kind := (SELECT known FROM sketch_internal.measure_kind known WHERE known.kind = m.kind);
+  counted text := 'NULL::bigint';
+BEGIN
+  replayed := sketch_internal.measures_sql(r, ARRAY[m.number], 'build');
+  stored := ', CASE WHEN (%2$s.sketch_verify(m%1$s::bytea)).ok THEN m%1$s END, NULL';
+  IF NOT k.is_sketch THEN
+    stored := ', m%1$s, NULL';
+    judged := $sql$ m%1$s, s%1$s, NULL::float8, NULL::integer, false,
+      CASE WHEN s%1$s IS DISTINCT FROM m%1$s THEN 'different total' END $sql$;
+  ELSIF m.kind = 'distinct' THEN
+    counted := CASE WHEN spills THEN 'count(DISTINCT m%1$s)' ELSE 'sketch_store.exact_count(m%1$s)' END;
+    judged := $sql$ coalesce(x%1$s, 0), %2$s.hll_estimate(s%1$s), (%2$s.hll_compare(s%1$s, x%1$s)).z_score,
+      octet_length(s%1$s::bytea),
+      -- Small sketches can be off by a handful of values more often than their bounds say.
+      abs(%2$s.hll_estimate(s%1$s) - x%1$s) > 8
+        AND NOT (%2$s.hll_compare(s%1$s, x%1$s, 1 - 1e-15::float8)).within_bounds,
+      CASE WHEN s%1$s::bytea = m%1$s::bytea THEN NULL
+           WHEN (%2$s.sketch_info(s%1$s)).hash <> (%2$s.sketch_info(m%1$s)).hash THEN 'different key'
+           ELSE 'different sketch' END $sql$;
+  ELSE
+    -- With many more counters, the replay is exact or its bounds are much narrower.
+    replayed := format(', ' || k.build_sql || ' AS %1$s', 'm' || m.number,
+                       least(100000, greatest(10000, 10 * m.parameter::integer)), '@extschema@');
+    judged := $sql$ coalesce(%2$s.topk_total(m%1$s), 0), %2$s.topk_total(s%1$s), NULL::float8,
+      octet_length(s%1$s::bytea), false,
+      CASE WHEN NOT sketch_store.topk_agree(s%1$s, m%1$s) THEN 'counts out of bounds'
+           WHEN (%2$s.sketch_info(s%1$s)).parameters ->> 'k' <> %4$L THEN 'different sketch' END $sql$;
+  END IF;
+  replayed := replayed || format(', ' || counted || ' AS x%1$s', m.number);
+  stored := format(stored, m.number, '@extschema@');
+  judged := format('(%1$s, %3$L::boolean, s%1$s IS NULL, ' || judged || ')',
+                   m.number, '@extschema@', k.is_sketch, m.parameter);
+END $$;
+COMMENT ON FUNCTION sketch_internal.comparison IS
+  'the SQL that replays a measure, reads it as stored, and judges the two: by bytes, or for a topk by bounds';
+
+CREATE OR REPLACE FUNCTION sketch_internal.comparison_sql(
+  r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange, spills boolean
+) RETURNS text STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  shape sketch_internal.shape := sketch_internal.whole_shape(r, l.width);
+  has_source boolean := NOT ranges && sketch_internal.expired(r);
+  lists record;
+BEGIN
+  SELECT string_agg(c.replayed, '' ORDER BY m.number) AS replayed, string_agg(c.stored, '' ORDER BY m.number) AS stored,
+         string_agg(c.judged, ', ' ORDER BY m.number) AS judged
+  INTO lists FROM sketch_internal.measure m, sketch_internal.comparison(r, m, spills) c WHERE m.rollup_id = r.id;
+  -- Grouping pairs the two sides, since a join would not match NULL with NULL.
+  RETURN format($sql$
+    WITH sides AS (
+      SELECT %1$s AS bucket%2$s, false AS is_stored, false AS is_total%3$s FROM %4$s %5$s
+      UNION ALL SELECT bucket%2$s, true, overflow IS NOT NULL%6$s FROM %7$s WHERE %8$s),
+    pairs AS (
+      SELECT bucket, CASE WHEN bool_or(is_total) THEN %9$s ELSE %10$s END AS dimensions,
+             count(*) FILTER (WHERE is_stored) AS copies, bool_and(is_stored) AS is_surplus%11$s
+      FROM sides %5$s),
+    judged AS (
+      SELECT bucket, dimensions, number, is_sketch, exact, estimate, z_score, m0, bytes, is_outlier,
+             CASE WHEN copies = 0 THEN 'missing group' WHEN copies > 1 THEN 'duplicate group'
+                  WHEN is_sketch AND is_unread THEN 'damaged' WHEN NOT %13$L::boolean THEN NULL
+                  WHEN is_surplus THEN 'surplus group' ELSE difference END AS problem
+      FROM pairs, LATERAL (VALUES %12$s)
+        columns(number, is_sketch, is_unread, exact, estimate, z_score, bytes, is_outlier, difference))
+    SELECT bucket, dimensions, number, CASE WHEN %13$L THEN exact END::numeric, estimate::numeric, z_score, m0, bytes,
+           CASE WHEN problem IS NOT NULL THEN 'mismatch' WHEN NOT %13$L::boolean THEN 'no_source'
+                WHEN is_outlier THEN 'outlier' ELSE 'ok' END, problem
+    FROM judged WHERE is_sketch OR problem = 'different total' $sql$,
+    sketch_internal.bucket_sql(r, 'at', l.width), sketch_internal.columns_sql(', d%s', shape.dimensions),
+      lists.replayed,
+    sketch_internal.replayed_rows_sql(r, l, CASE WHEN has_source THEN ranges ELSE '{}' END),
+    sketch_internal.group_by_sql(shape), lists.stored, sketch_internal.level_table(r, l.number),
+    sketch_internal.ranges_sql('bucket', ranges), sketch_internal.dimensions_json_sql(r, shape.dimensions[:1]),
+    sketch_internal.dimensions_json_sql(r, shape.dimensions),
+    sketch_internal.columns_sql(', (array_agg(m%1$s) FILTER (WHERE is_stored))[1] AS s%1$s, max(x%1$s) AS x%1$s'
+                                ', (array_agg(m%1$s) FILTER (WHERE NOT is_stored))[1] AS m%1$s', shape.measures),
+    lists.judged, has_source);
+END $$;
+COMMENT ON FUNCTION sketch_internal.comparison_sql IS
+  'a query that judges each group of some buckets, which all have their raw rows or all lack some';
+
+CREATE OR REPLACE FUNCTION sketch_internal.check_batches(
+  r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange
+) RETURNS SETOF tstzmultirange STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  is_indexed boolean := sketch_internal.has_time_index(r);
+BEGIN
+  RETURN QUERY
+  WITH sizes AS (
+    SELECT starts, sum(events) OVER (ORDER BY starts) - events AS events_before,
+           -- Without an index each batch reads the whole source, so there must be few.
+           greatest(200000, CASE WHEN NOT is_indexed THEN sum(events) OVER () / 4 END) AS batch_rows
+    FROM sketch_internal.bucket
+    WHERE (rollup_id, level) = (r.id, l.number) AND starts >= lower(ranges) AND starts < upper(ranges)
+      AND starts <@ ranges),
+  cuts(starts) AS (
+    VALUES (lower(ranges)), (sketch_internal.bucket_ceiling(r.horizon, l.width, r.time_zone))
+    UNION SELECT min(starts) FROM sizes WHERE events_before >= batch_rows GROUP BY div(events_before, batch_rows)
+    UNION SELECT lower(part) FROM unnest(ranges) WITH ORDINALITY parts(part, place)
+          WHERE is_indexed AND place % sketch_internal.max_ranges() = 0)
+  SELECT batch FROM (
+    SELECT ranges * sketch_internal.span(starts, lead(starts, 1, 'infinity') OVER (ORDER BY starts)) FROM cuts
+    WHERE starts IS NOT NULL) batches(batch)
+  WHERE NOT isempty(batch);
+END $$;
+COMMENT ON FUNCTION sketch_internal.check_batches IS
+  'splits some buckets into sets whose distinct values should fit in memory, and that do not span the horizon';
+
+CREATE OR REPLACE FUNCTION sketch_internal.compare_groups(
+  r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange, spills boolean
+) RETURNS SETOF sketch_internal.group_check STABLE LANGUAGE plpgsql SET enable_sort = off SET timezone = 'UTC' AS $$
+BEGIN
+  RETURN QUERY SELECT r.id, l.number, compared.*, NULL::bigint, NULL::timestamptz
+  FROM sketch_internal.query_as(sketch_internal.owner_of(r.source),
+    sketch_internal.comparison_sql(r, l, ranges, spills))
+    compared(starts timestamptz, dimensions jsonb, measure integer, exact numeric, estimate numeric, z_score float8,
+             events bigint, bytes integer, verdict text, problem text);
+END $$;
+COMMENT ON FUNCTION sketch_internal.compare_groups IS 'runs comparison_sql';
+
+CREATE OR REPLACE FUNCTION sketch_internal.compare_batches(
+  r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange
+) RETURNS SETOF sketch_internal.group_check STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  batch tstzmultirange;
+BEGIN
+  PERFORM sketch_internal.use_maintenance_memory();
+  FOR batch IN SELECT * FROM sketch_internal.check_batches(r, l, ranges) LOOP
+    BEGIN
+      RETURN QUERY SELECT * FROM sketch_internal.compare_groups(r, l, batch, spills => false);
+    EXCEPTION WHEN program_limit_exceeded THEN
+      RETURN QUERY SELECT * FROM sketch_internal.compare_groups(r, l, batch, spills => true);
+    END;
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION sketch_internal.compare_batches IS 'compares in memory where that fits, and else by sorting';
+
+CREATE OR REPLACE FUNCTION sketch_internal.check_buckets(
+  r sketch_internal.rollup, level integer, ranges tstzmultirange, checked_at timestamptz
+) RETURNS SETOF sketch_internal.group_check STABLE LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+DECLARE
+  l sketch_internal.level;
+BEGIN
+  -- The horizon too must be that of this snapshot.
+  SELECT * INTO r FROM sketch_internal.rollup known WHERE known.id = r.id;
+  l := sketch_internal.level_of(r, level);
+  ranges := sketch_internal.buckets_around(ranges, l.width, r.time_zone) * l.kept - sketch_internal.stale_buckets(r,
+    level);
+  RETURN QUERY
+  WITH groups AS (SELECT * FROM sketch_internal.compare_batches(r, l, ranges)),
+  entered AS (
+    SELECT b.* FROM sketch_internal.bucket b
+    WHERE (b.rollup_id, b.level) = (r.id, l.number) AND b.starts >= lower(ranges) AND b.starts < upper(ranges)
+      AND b.starts <@ ranges),
+  -- Behind the horizon, the row count in the catalog is the one witness of a lost group.
+  totals AS (
+    SELECT starts, coalesce(entered.events, 0) AS events, coalesce(stored.events, 0) AS stored,
+      starts < r.horizon AS is_expired, entered.version
+    FROM entered FULL JOIN sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
+      'SELECT bucket, sum(m0) FROM %s WHERE %s GROUP BY 1', sketch_internal.level_table(r, l.number),
+      sketch_internal.ranges_sql('bucket', ranges))) stored(starts timestamptz, events numeric) USING (starts)
+    FULL JOIN (SELECT o.starts FROM sketch_internal.open_mismatches(r) o
+      WHERE o.level = l.number AND o.starts <@ ranges)
+      failed USING (starts))
+  SELECT r.id, l.number, f.*, entered.version, checked_at FROM (
+    SELECT starts, dimensions, measure, exact, estimate, z_score, events, bytes, verdict, problem FROM groups
+    -- Expiry takes away the proof of a mismatch, not the mismatch.
+    UNION ALL SELECT starts, old.dimensions, measure, exact, estimate, z_score, old.events, bytes, verdict, problem
+              FROM totals JOIN sketch_internal.group_check old USING (starts)
+              WHERE (old.rollup_id, old.level) = (r.id, l.number) AND old.version IS NOT DISTINCT FROM totals.version
+                AND is_expired AND old.dimensions IS NOT NULL AND exact IS NOT NULL AND problem <> 'damaged'
+    UNION ALL SELECT starts, NULL, 0, events, stored, NULL, NULL, NULL, 'mismatch', 'different total' FROM totals
+              WHERE is_expired AND events <> stored
+    UNION ALL SELECT starts, NULL, 0, 0, 0, NULL, 0, NULL, CASE WHEN is_expired THEN 'no_source' ELSE 'ok' END, NULL
+              FROM totals WHERE NOT (is_expired AND events > 0) AND starts NOT IN (SELECT DISTINCT starts FROM groups)
+  ) f LEFT JOIN entered USING (starts);
+END $$;
+COMMENT ON FUNCTION sketch_internal.check_buckets IS
+  'judges the buckets of a level around a set of times under one snapshot, except those that await a refresh';

@@ -1,0 +1,196 @@
+-- Repairing a rollup. Callers hold its lock. Each way of mending returns NULL, or the problem that stopped it.
+
+CREATE OR REPLACE FUNCTION sketch_internal.settle(ids bigint[], problem text, max_attempts integer) RETURNS void
+  LANGUAGE plpgsql AS $$
+BEGIN
+  UPDATE sketch_internal.damage
+  SET attempts = attempts + 1, problem = settle.problem,
+      state = CASE WHEN settle.problem IS NULL THEN 'repaired' WHEN attempts + 1 >= max_attempts THEN 'abandoned'
+                   ELSE 'open' END,
+      closed_at = CASE WHEN settle.problem IS NULL THEN clock_timestamp() END
+  WHERE id = ANY (ids);
+END $$;
+COMMENT ON FUNCTION sketch_internal.settle IS 'records an attempt to repair some entries';
+
+CREATE OR REPLACE FUNCTION sketch_internal.is_still_damaged(d sketch_internal.damage)
+  RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN EXISTS (SELECT FROM sketch_internal.scan_row(d.relation, d.row_id) f
+                 LEFT JOIN pg_attribute a ON (a.attrelid, a.attnum) = (d.relation, f.attnum)
+                 WHERE f.row_version IS NOT DISTINCT FROM d.row_version
+                   AND a.attname::text IS NOT DISTINCT FROM d.column_name);
+END $$;
+COMMENT ON FUNCTION sketch_internal.is_still_damaged IS 'whether an entry''s row is as the scrub found it';
+
+CREATE OR REPLACE FUNCTION sketch_internal.freeze_refilled(relation regclass) RETURNS void
+  STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_freeze_refilled';
+COMMENT ON FUNCTION sketch_internal.freeze_refilled IS
+  'shows the rows of a table that was just truncated to every snapshot';
+
+CREATE OR REPLACE FUNCTION sketch_internal.buckets_verify(
+  r sketch_internal.rollup, level integer, ranges tstzmultirange
+) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN NOT EXISTS (SELECT FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
+    'SELECT true FROM %s WHERE %s AND (false%s) LIMIT 1', sketch_internal.level_table(r, level),
+    sketch_internal.ranges_sql('bucket', ranges),
+    (SELECT string_agg(format(' OR NOT (%s.sketch_verify(m%s::bytea)).ok', '@extschema@', number), '')
+     FROM sketch_internal.measure JOIN sketch_internal.measure_kind USING (kind) WHERE rollup_id = r.id AND is_sketch)
+  )) damaged(found boolean));
+END $$;
+COMMENT ON FUNCTION sketch_internal.buckets_verify IS 'whether every sketch in some buckets is whole';
+
+CREATE OR REPLACE FUNCTION sketch_internal.events_in(r sketch_internal.rollup, level integer, ranges tstzmultirange)
+  RETURNS numeric STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT coalesce(sum(b.events), 0) FROM unnest(ranges) part JOIN sketch_internal.bucket b
+          ON (b.rollup_id, b.level) = (r.id, events_in.level) AND b.starts >= lower(part) AND b.starts < upper(part));
+END $$;
+COMMENT ON FUNCTION sketch_internal.events_in IS 'the events that some buckets were last written with';
+
+CREATE OR REPLACE FUNCTION sketch_internal.mend_buckets(
+  r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange, in_new_file boolean
+) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+  settled tstzmultirange := ranges - sketch_internal.buckets_around(sketch_internal.noted(r), l.width, r.time_zone);
+  changed tstzmultirange := sketch_internal.noted(r, only_changes => true);
+  events numeric := sketch_internal.events_in(r, l.number, settled);
+  pieces tstzmultirange[] := sketch_internal.cover(r, ranges, sketch_internal.levels_dividing(r, l.width, l.number));
+  from_source boolean;
+  problem text;
+BEGIN
+  IF pieces IS NULL THEN
+    RETURN 'the raw rows have expired, and no finer buckets are kept';
+  END IF;
+  FOREACH from_source IN ARRAY '{false,true}'::boolean[] LOOP
+    IF from_source AND ranges && sketch_internal.expired(r) THEN
+      RETURN 'the raw rows have expired, and finer buckets would not do: ' || problem;
+    END IF;
+    BEGIN
+      IF in_new_file THEN
+        PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source),
+                                           'TRUNCATE ' || sketch_internal.level_table(r, l.number));
+      END IF;
+      IF from_source THEN
+        PERFORM sketch_internal.store_buckets(r, l.number, ranges,
+          sketch_internal.source_sql(r, ranges, sketch_internal.whole_shape(r, l.width)), changed);
+      -- Such a row can show another's sketch, which verifies.
+      ELSIF EXISTS (SELECT FROM sketch_internal.damage d WHERE d.rollup_id = r.id AND d.closed_at IS NULL
+                      AND NOT d.is_row_sound AND d.bucket <@ pieces[d.level]) THEN
+        RAISE 'one of their rows is damaged';
+      ELSE
+        PERFORM sketch_internal.rebuild_level(r, l.number, ranges, changed);
+        IF sketch_internal.events_in(r, l.number, settled) <> events THEN
+          RAISE 'they hold % events, not %', sketch_internal.events_in(r, l.number, settled), events;
+        END IF;
+      END IF;
+      IF NOT sketch_internal.buckets_verify(r, l.number, ranges) THEN
+        RAISE 'what was written does not verify';
+      END IF;
+      IF in_new_file THEN
+        PERFORM sketch_internal.freeze_refilled(sketch_internal.level_table(r, l.number)::regclass);
+      END IF;
+      RETURN NULL;
+    EXCEPTION WHEN OTHERS THEN
+      problem := SQLERRM;
+    END;
+  END LOOP;
+  RETURN problem;
+END $$;
+COMMENT ON FUNCTION sketch_internal.mend_buckets IS
+  'rebuilds buckets of one level from finer ones if those are whole, and else from the source, and checks the result';
+
+CREATE OR REPLACE FUNCTION sketch_internal.repair_level(
+  r sketch_internal.rollup, l sketch_internal.level, max_attempts integer
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  b record;
+  ranges tstzmultirange;
+  needs_new_file boolean := false;
+  outcome text;
+BEGIN
+  FOR b IN
+    SELECT bucket, array_agg(id) AS ids, bool_or(is_unreadable) AS is_unreadable, bool_and(is_row_sound) AS is_sound,
+           bool_or(sketch_internal.is_still_damaged(d)) AS is_damaged
+    FROM sketch_internal.damage d
+    WHERE (rollup_id, level) = (r.id, l.number) AND closed_at IS NULL AND index_name IS NULL
+    GROUP BY bucket HAVING min(attempts) < max_attempts ORDER BY bucket
+  LOOP
+    ranges := sketch_internal.span(b.bucket, sketch.bucket_end(b.bucket, l.width, r.time_zone)) * l.kept;
+    BEGIN
+      -- A look at one row cannot show that it shares its TOAST value.
+      IF b.is_sound AND NOT b.is_damaged AND sketch_internal.buckets_verify(r, l.number, ranges) THEN
+        UPDATE sketch_internal.damage SET state = 'gone', closed_at = clock_timestamp() WHERE id = ANY (b.ids);
+        CONTINUE;
+      END IF;
+    EXCEPTION WHEN internal_error OR system_error THEN
+      b.is_unreadable := true;
+    END;
+    -- A bucket's start can rot too.
+    IF NOT b.is_sound OR isempty(ranges) OR b.bucket <> sketch.bucket_start(b.bucket, l.width, r.time_zone) THEN
+      SELECT 'the row itself is damaged', true INTO outcome, b.is_unreadable;
+    ELSE
+      outcome := sketch_internal.mend_buckets(r, l, ranges, in_new_file => false);
+    END IF;
+    PERFORM sketch_internal.settle(b.ids, outcome, max_attempts);
+    needs_new_file := needs_new_file OR (outcome IS NOT NULL AND b.is_unreadable);
+  END LOOP;
+  -- No row can be deleted from a page that PostgreSQL refuses to read.
+  IF needs_new_file THEN
+    outcome := sketch_internal.mend_buckets(r, l, l.kept, in_new_file => true);
+    UPDATE sketch_internal.damage
+    SET problem = 'the whole level must be rebuilt, but ' || outcome,
+        state = CASE WHEN outcome IS NULL THEN 'repaired' ELSE state END,
+        closed_at = CASE WHEN outcome IS NULL THEN clock_timestamp() END
+    WHERE (rollup_id, level) = (r.id, l.number) AND closed_at IS NULL
+      AND (outcome IS NULL OR is_unreadable OR NOT is_row_sound);
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.repair_level IS 'mends the quarantined values of one level';
+
+CREATE OR REPLACE FUNCTION sketch_internal.repair_mismatches(r sketch_internal.rollup)
+  RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  m record;
+  problem text;
+  mended bigint := 0;
+BEGIN
+  FOR m IN SELECT * FROM sketch_internal.open_mismatches(r) LOOP
+    BEGIN
+      problem := CASE
+        WHEN EXISTS (SELECT FROM sketch_internal.damage d WHERE d.rollup_id = r.id AND d.closed_at IS NULL
+                       AND NOT d.is_row_sound AND d.level < m.level AND d.bucket >= m.starts AND d.bucket < m.ends)
+          THEN 'a row of a finer bucket is damaged'
+        WHEN NOT sketch_internal.mend_mismatch(r, m.level, m.starts)
+          THEN 'the raw rows have expired, or it still differs from them' END;
+    EXCEPTION WHEN OTHERS THEN
+      problem := SQLERRM;
+    END;
+    IF problem IS NULL THEN
+      mended := mended + 1;
+    ELSE
+      RAISE WARNING 'could not repair the mismatch in rollup "%", level %, bucket %: %',
+        r.name, (sketch_internal.level_of(r, m.level)).name, m.starts, problem;
+    END IF;
+  END LOOP;
+  IF mended > 0 THEN
+    RAISE NOTICE 'rebuilt % mismatched buckets of rollup "%"', mended, r.name;
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.repair_mismatches IS 'rebuilds the buckets that failed reconciliation';
+
+CREATE OR REPLACE FUNCTION sketch_internal.repair_rollup(r sketch_internal.rollup, max_attempts integer)
+  RETURNS regclass[] LANGUAGE plpgsql AS $$
+DECLARE
+  l sketch_internal.level;
+  tables regclass[];
+BEGIN
+  -- Finest first, since the others are made of it.
+  FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id ORDER BY number LOOP
+    PERFORM sketch_internal.repair_level(r, l, max_attempts);
+    tables := tables || sketch_internal.level_table(r, l.number)::regclass;
+  END LOOP;
+  PERFORM sketch_internal.repair_mismatches(r);
+  RETURN tables;
+END $$;
+COMMENT ON FUNCTION sketch_internal.repair_rollup IS 'mends a rollup, and returns the tables of its levels';

@@ -1,0 +1,68 @@
+-- Roles that may read a rollup though they cannot read its source.
+
+CREATE OR REPLACE FUNCTION sketch.grant_reader(
+  rollup text, role regrole, filter jsonb DEFAULT NULL, min_group_size integer DEFAULT NULL,
+    sketches boolean DEFAULT false,
+  top_values boolean DEFAULT false, size_column text DEFAULT NULL
+) RETURNS void LANGUAGE sketch_definer AS $$
+DECLARE
+  r sketch_internal.rollup := sketch_internal.owned_rollup(rollup);
+  sized_by integer[] := ARRAY(
+    SELECT number FROM sketch_internal.measure
+    WHERE rollup_id = r.id AND kind = 'distinct' AND min_group_size IS NOT NULL
+    ORDER BY number);
+BEGIN
+  IF NOT EXISTS (SELECT FROM pg_roles WHERE oid = role) THEN
+    RAISE undefined_object USING MESSAGE = format('role %s does not exist', coalesce(role::text, 'null')),
+      HINT = 'Name the role that is to read the rollup.';
+  ELSIF min_group_size < 1 OR (min_group_size IS NULL AND size_column IS NOT NULL) THEN
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('min_group_size must be at least 1, not %s', coalesce(min_group_size::text, 'null')),
+      HINT = 'Leave it and size_column out to show every group.';
+  ELSIF size_column IS NOT NULL THEN
+    sized_by := ARRAY[sketch_internal.measure_number(r, size_column, 'distinct')];
+  END IF;
+  -- A bad filter fails here, and not at the reader's first query.
+  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source),
+    format('SELECT FROM %s LIMIT 0', sketch_internal.rows_sql(r, '{}', ARRAY[filter])));
+  EXECUTE format('GRANT SELECT ON %s TO %s', sketch_internal.store(r, 'group'), role);
+  DELETE FROM sketch_internal.reader g WHERE (g.rollup_id, g.role) = (r.id, grant_reader.role);
+  INSERT INTO sketch_internal.reader
+  VALUES (r.id, role, coalesce(filter, '{}'), min_group_size, sized_by, sketches IS TRUE, top_values IS TRUE);
+  IF has_table_privilege(role, r.source, 'SELECT') AND NOT (SELECT relrowsecurity FROM pg_class
+    WHERE oid = r.source) THEN
+    RAISE WARNING 'role % can read table %, so this grant does not confine it', role, r.source
+      USING HINT = 'Revoke its SELECT on the table.';
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch.grant_reader IS
+  'lets a role read the numbers of a rollup without its source, replacing any earlier grant';
+
+CREATE OR REPLACE FUNCTION sketch.revoke_reader(rollup text, role regrole)
+  RETURNS void STRICT LANGUAGE sketch_definer AS $$
+DECLARE
+  r sketch_internal.rollup := sketch_internal.owned_rollup(rollup);
+BEGIN
+  DELETE FROM sketch_internal.reader g WHERE (g.rollup_id, g.role) = (r.id, revoke_reader.role);
+  EXECUTE format('REVOKE ALL ON %s FROM %s', sketch_internal.store(r, 'group'), role);
+END $$;
+COMMENT ON FUNCTION sketch.revoke_reader IS 'takes back what sketch.grant_reader gave';
+
+CREATE OR REPLACE FUNCTION sketch_internal.reader_status() RETURNS TABLE (
+  rollup text, role regrole, filter jsonb, min_group_size integer, size_columns text[], sketches boolean,
+    top_values boolean
+) STABLE LANGUAGE sketch_definer AS $$
+BEGIN
+  RETURN QUERY
+  SELECT r.name, g.role, g.filter, g.min_group_size,
+         ARRAY(SELECT m.shown_as FROM sketch_internal.measure_names(r) m WHERE m.number = ANY (g.sized_by)
+           ORDER BY m.number),
+         g.sketches, g.top_values
+  FROM sketch_internal.rollup r, sketch_internal.readers(r) g
+  WHERE sketch_internal.may_manage(r) OR pg_has_role(sketch_internal.caller(), g.role, 'USAGE')
+  ORDER BY r.id, g.role::text;
+END $$;
+COMMENT ON FUNCTION sketch_internal.reader_status IS 'the rows of sketch.readers';
+
+CREATE OR REPLACE VIEW sketch.readers AS SELECT * FROM sketch_internal.reader_status();
+COMMENT ON VIEW sketch.readers IS 'the grants on your rollups, and those that you hold';

@@ -1,0 +1,123 @@
+-- Where the subject of an erasure can be found: in buckets, findings, the quarantine and the ledger.
+
+CREATE OR REPLACE FUNCTION sketch_internal.input_formulas(r sketch_internal.rollup)
+  RETURNS TABLE (stored_as text, name text, kind text, type oid, formula text) STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  inputs regclass := sketch_internal.store(r, 'rows');
+  -- PostgreSQL 15 qualifies each column by its table, which differs between a partition and its parent.
+  definition text := replace(pg_get_viewdef(inputs),
+                             (SELECT quote_ident(relname) || '.' FROM pg_class WHERE oid = r.source), '');
+BEGIN
+  -- The names in the catalog are those of the day the rollup was made. The view has followed every rename since.
+  RETURN QUERY
+  SELECT i.stored_as, i.name, i.kind, a.atttypid,
+         coalesce(substring(definition FROM format('\m%s,\n\s*(.*) AS %s\M', previous.attname, a.attname)),
+                  r.id || i.stored_as)
+  FROM sketch_internal.inputs(r) i JOIN pg_attribute a ON (a.attrelid, a.attname) = (inputs, i.stored_as::name)
+  JOIN pg_attribute previous ON (previous.attrelid, previous.attnum) = (inputs, a.attnum - 1)
+  WHERE i.kind IN ('distinct', 'dimension', 'topk')
+  ORDER BY array_position('{distinct,dimension,topk}', i.kind), a.attnum;
+END $$;
+COMMENT ON FUNCTION sketch_internal.input_formulas IS
+  'the inputs that can name a subject; rollups of one source have the same formula for the same column or expression';
+
+CREATE OR REPLACE FUNCTION sketch_internal.is_subject_sql(s sketch_internal.subject, stored_as text)
+  RETURNS text IMMUTABLE LANGUAGE sql
+  RETURN stored_as || ' ' || (s).equals || ' ' || (s).literal;
+COMMENT ON FUNCTION sketch_internal.is_subject_sql IS 'a condition that a column is the subject';
+
+CREATE OR REPLACE FUNCTION sketch_internal.may_hold_sql(r sketch_internal.rollup, s sketch_internal.subject)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN coalesce((
+    SELECT string_agg(CASE i.kind
+      WHEN 'dimension' THEN format('(%s OR overflow IS NOT NULL AND %L)',
+                                   sketch_internal.is_subject_sql(s, i.stored_as), i.stored_as <> 'd1')
+      -- A sketch that changes when a value is added did not hold it.
+      ELSE format('CASE WHEN NOT (%s.sketch_verify(%s::bytea)).ok THEN true %s END', '@extschema@', i.stored_as, (
+        SELECT string_agg(format('WHEN bucket < %1$L THEN sketch_store.hll_add(%2$s, %3$s)::bytea = %2$s::bytea',
+                                 p.ends, i.stored_as, p.hashed), ' ' ORDER BY p.starts)
+        FROM sketch_internal.key_periods(r, s.literal) p)) END, ' AND ')
+    FROM sketch_internal.input_formulas(r) i WHERE i.formula = s.formula AND i.kind <> 'topk'), 'true');
+END $$;
+COMMENT ON FUNCTION sketch_internal.may_hold_sql IS
+  'a condition that is false only for stored groups that the subject had no row in';
+
+CREATE OR REPLACE FUNCTION sketch_internal.expired_holders(r sketch_internal.rollup, s sketch_internal.subject)
+  RETURNS TABLE (level integer, starts timestamptz) STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  suspect tstzmultirange := sketch_internal.expired(r);
+  l sketch_internal.level;
+BEGIN
+  -- A level that rules the subject out of some time does so for every level.
+  FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id ORDER BY number DESC LOOP
+    EXIT WHEN isempty(suspect);
+    SELECT suspect - (l.kept - coalesce(holders, '{}') - (
+      SELECT coalesce(range_agg(tstzrange(o.starts, o.ends)), '{}') FROM sketch_internal.open_mismatches(r) o
+      WHERE o.level = l.number))
+    INTO suspect FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
+      'SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) FROM %s WHERE %s AND %s',
+      l.width, r.time_zone, sketch_internal.level_table(r, l.number),
+      sketch_internal.ranges_sql('bucket', sketch_internal.buckets_around(suspect, l.width, r.time_zone)),
+      sketch_internal.may_hold_sql(r, s))) found(holders tstzmultirange);
+  END LOOP;
+  RETURN QUERY SELECT b.level, b.starts FROM sketch_internal.bucket b
+  WHERE b.rollup_id = r.id AND b.starts < r.horizon AND b.events > 0 AND tstzrange(b.starts, b.ends) && suspect;
+END $$;
+COMMENT ON FUNCTION sketch_internal.expired_holders IS 'the buckets that may hold the subject from before the horizon';
+
+CREATE OR REPLACE FUNCTION sketch_internal.subject_json(r sketch_internal.rollup, s sketch_internal.subject)
+  RETURNS jsonb STABLE LANGUAGE plpgsql SET timezone = 'UTC' AS $$
+BEGIN
+  RETURN (SELECT spelled FROM sketch_internal.query_as(sketch_internal.owner_of(r.source),
+            format('SELECT to_jsonb(%s)', s.literal)) subject(spelled jsonb));
+END $$;
+COMMENT ON FUNCTION sketch_internal.subject_json IS 'the subject as records spell the value of a dimension';
+
+CREATE OR REPLACE FUNCTION sketch_internal.is_spelling_of(value jsonb, subject jsonb)
+  RETURNS boolean IMMUTABLE LANGUAGE sql
+  RETURN value = subject OR lower(btrim(value #>> '{}')) = lower(btrim(subject #>> '{}'));
+COMMENT ON FUNCTION sketch_internal.is_spelling_of IS 'whether a value in a record gives the subject away';
+
+CREATE OR REPLACE FUNCTION sketch_internal.naming_dimensions(r sketch_internal.rollup, s sketch_internal.subject)
+  RETURNS TABLE (stored_as text, name text) STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN QUERY SELECT i.stored_as, i.name FROM sketch_internal.input_formulas(r) i
+  WHERE i.kind = 'dimension' AND (strpos(i.formula, s.formula) > 0 OR strpos(s.formula, i.formula) > 0);
+END $$;
+COMMENT ON FUNCTION sketch_internal.naming_dimensions IS
+  'the dimensions that can spell the subject: its column, or one such as lower(email) for email';
+
+CREATE OR REPLACE FUNCTION sketch_internal.forget_mentions(r sketch_internal.rollup, s sketch_internal.subject)
+  RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  subject jsonb := sketch_internal.subject_json(r, s);
+  d record;
+BEGIN
+  UPDATE sketch_internal.damage SET bytes = NULL WHERE rollup_id = r.id AND bytes IS NOT NULL;
+  FOR d IN SELECT * FROM sketch_internal.naming_dimensions(r, s) LOOP
+    DELETE FROM sketch_internal.group_check
+    WHERE rollup_id = r.id AND sketch_internal.is_spelling_of(dimensions -> d.name, subject);
+    -- The place is a digest of the key, and so would confirm a guess.
+    UPDATE sketch_internal.damage SET key = key - d.stored_as, place = int8send(id)
+    WHERE rollup_id = r.id AND sketch_internal.is_spelling_of(key -> d.stored_as, subject);
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION sketch_internal.forget_mentions IS
+  'takes the subject out of findings and the quarantine, which outlast the rows that they are about';
+
+CREATE OR REPLACE FUNCTION sketch_internal.ledger_mentions(related sketch_internal.rollup[], s sketch_internal.subject)
+  RETURNS bigint STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  subject jsonb := sketch_internal.subject_json(related[1], s);
+BEGIN
+  RETURN (SELECT count(DISTINCT id) FROM (
+    SELECT e.id FROM unnest(related) r, sketch_internal.naming_dimensions(r, s) d, sketch_internal.ledger e
+    WHERE e.of_rollup = r.id AND sketch_internal.is_spelling_of(e.dimensions -> d.name, subject)
+    -- Of a dropped rollup, only the owner and the names are known.
+    UNION ALL SELECT e.id FROM sketch_internal.ledger e, jsonb_each(e.dimensions) d
+    WHERE e.of_rollup NOT IN (SELECT id FROM sketch_internal.rollup)
+      AND e.owner IN (SELECT pg_get_userbyid(sketch_internal.owner_of(source)) FROM unnest(related))
+      AND lower(d.key) = lower(s.name) AND sketch_internal.is_spelling_of(d.value, subject)) mentions);
+END $$;
+COMMENT ON FUNCTION sketch_internal.ledger_mentions IS 'how many ledger entries have the subject as a dimension';

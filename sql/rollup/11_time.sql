@@ -1,0 +1,102 @@
+-- Buckets, and sets of them. A set of times is a tstzmultirange whose open ends are the values -infinity and infinity.
+
+CREATE OR REPLACE FUNCTION sketch.bucket_start(moment timestamptz, width interval, time_zone text) RETURNS timestamptz
+  IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_bucket_start';
+COMMENT ON FUNCTION sketch.bucket_start IS 'the start of the bucket of that width that holds a moment';
+
+CREATE OR REPLACE FUNCTION sketch.bucket_end(moment timestamptz, width interval, time_zone text) RETURNS timestamptz
+  IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_bucket_end';
+COMMENT ON FUNCTION sketch.bucket_end IS 'the end of the bucket of that width that holds a moment';
+
+-- AT TIME ZONE would read a zone such as CET as an abbreviation, without its summer time.
+CREATE OR REPLACE FUNCTION sketch_store.instant(wall_clock timestamp, time_zone text) RETURNS timestamptz
+  IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_timestamp_instant';
+COMMENT ON FUNCTION sketch_store.instant(timestamp, text) IS 'the moment at which the clocks of a zone show a time';
+
+CREATE OR REPLACE FUNCTION sketch_store.instant(wall_clock date, time_zone text) RETURNS timestamptz
+  IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_date_instant';
+COMMENT ON FUNCTION sketch_store.instant(date, text) IS
+  'the moment at which the clocks of a zone show midnight on a date';
+
+CREATE OR REPLACE FUNCTION sketch_internal.wall_clock(moment timestamptz, time_zone text) RETURNS timestamp
+  IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_wall_clock';
+COMMENT ON FUNCTION sketch_internal.wall_clock IS 'what the clocks of a zone show at a moment';
+
+CREATE OR REPLACE FUNCTION sketch_internal.bucket_ceiling(moment timestamptz, width interval, time_zone text)
+  RETURNS timestamptz IMMUTABLE LANGUAGE sql
+  RETURN CASE sketch.bucket_start(moment, width, time_zone) WHEN moment THEN moment
+         ELSE sketch.bucket_end(moment, width, time_zone) END;
+COMMENT ON FUNCTION sketch_internal.bucket_ceiling IS 'the first bucket boundary at or after a moment';
+
+CREATE OR REPLACE FUNCTION sketch_internal.span(starts timestamptz, ends timestamptz) RETURNS tstzmultirange
+  IMMUTABLE LANGUAGE sql
+  RETURN CASE WHEN starts < ends THEN tstzmultirange(tstzrange(starts, ends)) ELSE tstzmultirange() END;
+COMMENT ON FUNCTION sketch_internal.span IS 'the times from starts up to ends, if any';
+
+CREATE OR REPLACE FUNCTION sketch_internal.minus(moment timestamptz, age interval) RETURNS timestamptz
+  IMMUTABLE LANGUAGE sql
+  RETURN (moment AT TIME ZONE 'UTC' - age) AT TIME ZONE 'UTC';
+COMMENT ON FUNCTION sketch_internal.minus IS 'a moment less an interval, whatever the TimeZone of the connection';
+
+CREATE OR REPLACE FUNCTION sketch_internal.buckets_around(ranges tstzmultirange, width interval, time_zone text)
+  RETURNS tstzmultirange IMMUTABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT coalesce(range_agg(tstzrange(sketch.bucket_start(lower(part), width, time_zone),
+                                              sketch_internal.bucket_ceiling(upper(part), width, time_zone))), '{}')
+          FROM unnest(ranges) part);
+END $$;
+COMMENT ON FUNCTION sketch_internal.buckets_around IS 'the buckets that overlap a set of times';
+
+CREATE OR REPLACE FUNCTION sketch_internal.buckets_within(ranges tstzmultirange, width interval, time_zone text)
+  RETURNS tstzmultirange IMMUTABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT coalesce(range_agg(sketch_internal.span(sketch_internal.bucket_ceiling(lower(part), width, time_zone),
+                                                         sketch.bucket_start(upper(part), width, time_zone))), '{}')
+          FROM unnest(ranges) part);
+END $$;
+COMMENT ON FUNCTION sketch_internal.buckets_within IS 'the buckets that lie wholly inside a set of times';
+
+CREATE OR REPLACE FUNCTION sketch_internal.months_of(width interval) RETURNS bigint IMMUTABLE LANGUAGE sql
+  RETURN (extract(year FROM width) * 12 + extract(month FROM width))::bigint;
+COMMENT ON FUNCTION sketch_internal.months_of IS 'the months of an interval';
+
+CREATE OR REPLACE FUNCTION sketch_internal.seconds_of(width interval) RETURNS numeric IMMUTABLE LANGUAGE sql
+  RETURN extract(epoch FROM width - date_trunc('month', width));
+COMMENT ON FUNCTION sketch_internal.seconds_of IS 'the rest of an interval, in seconds';
+
+CREATE OR REPLACE FUNCTION sketch_internal.divides(fine interval, coarse interval)
+  RETURNS boolean IMMUTABLE LANGUAGE plpgsql AS $$
+BEGIN
+  IF sketch_internal.months_of(fine) > 0 THEN
+    RETURN sketch_internal.months_of(coarse) > 0
+        AND sketch_internal.months_of(coarse) % sketch_internal.months_of(fine) = 0;
+  END IF;
+  RETURN CASE WHEN sketch_internal.months_of(coarse) > 0 THEN 86400 ELSE sketch_internal.seconds_of(coarse) END
+         % sketch_internal.seconds_of(fine) = 0;
+END $$;
+COMMENT ON FUNCTION sketch_internal.divides IS 'whether every bucket of one width is made of whole buckets of another';
+
+CREATE OR REPLACE FUNCTION sketch_internal.width_name(width interval)
+  RETURNS text IMMUTABLE STRICT LANGUAGE plpgsql AS $$
+BEGIN
+  -- Raises if no bucket can have this width.
+  PERFORM sketch.bucket_start('epoch', width, 'UTC');
+  RETURN (SELECT format('%s %s%s', amount / size, unit, CASE WHEN amount > size THEN 's' END)
+          FROM (VALUES (true, 12, 'year'), (true, 1, 'month'), (false, 604800, 'week'), (false, 86400, 'day'),
+                       (false, 3600, 'hour'), (false, 60, 'minute'), (false, 1, 'second')) units(monthly, size, unit),
+               LATERAL (SELECT CASE WHEN monthly THEN sketch_internal.months_of(width)
+                                    ELSE sketch_internal.seconds_of(width)::bigint END) given(amount)
+          WHERE amount > 0 AND amount % size = 0 ORDER BY size DESC LIMIT 1);
+END $$;
+COMMENT ON FUNCTION sketch_internal.width_name IS 'the one spelling of a bucket width: 60 min is 1 hour';
+
+CREATE OR REPLACE FUNCTION sketch_internal.past_moment(before timestamptz) RETURNS timestamptz LANGUAGE plpgsql AS $$
+BEGIN
+  IF before IS NULL OR before > clock_timestamp() THEN
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('before must be in the past, not %s', coalesce(before::text, 'null')),
+      HINT = 'Neither the watermark nor the horizon can ever move back.';
+  END IF;
+  RETURN before;
+END $$;
+COMMENT ON FUNCTION sketch_internal.past_moment IS 'its argument, or an error if that is in the future';

@@ -1,0 +1,69 @@
+-- Keyed rollups. Queries fetch the key through a function, so that it is in no statement, plan or error.
+
+CREATE OR REPLACE FUNCTION sketch_store.hash_key(rollup_id integer, starts timestamptz) RETURNS text
+  STABLE PARALLEL RESTRICTED LANGUAGE sketch_definer AS $$
+BEGIN
+  IF NOT EXISTS (SELECT FROM sketch_internal.rollup r
+    WHERE r.id = hash_key.rollup_id AND sketch_internal.may_manage(r)) THEN
+    RAISE insufficient_privilege USING MESSAGE = 'permission denied for the key of a rollup',
+      HINT = 'Only the rollup''s owner can read it.';
+  END IF;
+  RETURN (SELECT secret FROM sketch_internal.hash_key k
+    WHERE (k.rollup_id, k.starts) = (hash_key.rollup_id, hash_key.starts));
+END $$;
+COMMENT ON FUNCTION sketch_store.hash_key IS 'a key of a rollup, for the queries that run as its owner';
+
+CREATE OR REPLACE FUNCTION sketch_internal.key_periods(r sketch_internal.rollup, value text)
+  RETURNS TABLE (starts timestamptz, ends timestamptz, hashed text) STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN QUERY
+  SELECT k.starts, lead(k.starts, 1, 'infinity') OVER (ORDER BY k.starts), k.hashed FROM (
+    SELECT h.starts, format('sketch_store.sketch_keyed(%s, (SELECT sketch_store.hash_key(%s, %L)))',
+                            value, r.id, h.starts)
+    FROM sketch_internal.hash_key h WHERE h.rollup_id = r.id
+    UNION ALL SELECT '-infinity', value
+    WHERE NOT EXISTS (SELECT FROM sketch_internal.hash_key h WHERE h.rollup_id = r.id AND h.starts = '-infinity')
+  ) k(starts, hashed);
+END $$;
+COMMENT ON FUNCTION sketch_internal.key_periods IS
+  'each span of time under one key, with the SQL that hashes a value for it';
+
+CREATE OR REPLACE FUNCTION sketch_internal.keyed_template(r sketch_internal.rollup, template text) RETURNS text
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  IF NOT EXISTS (SELECT FROM sketch_internal.hash_key WHERE rollup_id = r.id) THEN
+    RETURN template;
+  END IF;
+  RETURN (SELECT string_agg(replace(template, '%1$s', hashed) || CASE WHEN isfinite(starts) OR isfinite(ends)
+                   THEN format(' FILTER (WHERE at >= %L AND at < %L)', starts, ends) ELSE '' END, ' OPERATOR(%3$s.||) ')
+          FROM sketch_internal.key_periods(r, '%1$s'));
+END $$;
+COMMENT ON FUNCTION sketch_internal.keyed_template IS
+  'the template that builds an hll, made to hash each row under the key of its time';
+
+CREATE OR REPLACE FUNCTION sketch_internal.require_one_key(r sketch_internal.rollup, ranges tstzmultirange) RETURNS void
+  STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  changed_at timestamptz := (SELECT max(starts) FROM sketch_internal.hash_key
+                             WHERE rollup_id = r.id AND starts > lower(ranges) AND starts < upper(ranges));
+BEGIN
+  IF changed_at IS NOT NULL THEN
+    PERFORM sketch_internal.authorize(r, false);
+    RAISE data_exception USING
+      MESSAGE = format('rollup "%s" cannot count across %s, where its key changed', r.name, changed_at),
+      DETAIL = 'Sketches under different keys do not merge, and the raw rows before that time had expired.',
+      HINT = 'Ask for a range that lies on one side of it.';
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.require_one_key IS 'refuses a range whose sketches could not be merged';
+
+CREATE OR REPLACE FUNCTION sketch_internal.set_key(r sketch_internal.rollup, starts timestamptz, secret text)
+  RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  secret := coalesce(secret, gen_random_uuid()::text || gen_random_uuid()::text);
+  -- Raises if the key is too short.
+  PERFORM sketch_store.sketch_keyed(0, secret);
+  DELETE FROM sketch_internal.hash_key k WHERE k.rollup_id = r.id AND k.starts >= set_key.starts;
+  INSERT INTO sketch_internal.hash_key VALUES (r.id, starts, secret);
+END $$;
+COMMENT ON FUNCTION sketch_internal.set_key IS 'enters the key, or a random one, for events from a time on';

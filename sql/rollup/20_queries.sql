@@ -1,0 +1,209 @@
+-- Builders of the SQL that a rollup's owner runs. Every query here has the columns bucket, the dimensions asked for
+-- (d1, ...), overflow, and the measures asked for (m1, ...).
+
+CREATE OR REPLACE FUNCTION sketch_internal.whole_shape(r sketch_internal.rollup, width interval)
+  RETURNS sketch_internal.shape STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (width, sketch_internal.all_dimensions(r), sketch_internal.all_measures(r), '{}'::jsonb[]);
+END $$;
+COMMENT ON FUNCTION sketch_internal.whole_shape IS 'every column and row of a rollup';
+
+CREATE OR REPLACE FUNCTION sketch_internal.columns_sql(template text, numbers integer[])
+  RETURNS text IMMUTABLE LANGUAGE plpgsql AS $$
+DECLARE
+  number integer;
+  list text := '';
+BEGIN
+  FOREACH number IN ARRAY numbers LOOP
+    list := list || format(template, number, '@extschema@');
+  END LOOP;
+  RETURN list;
+END $$;
+COMMENT ON FUNCTION sketch_internal.columns_sql IS
+  'a template, such as ", d%s", filled in with each number; %2$s is the extension''s schema';
+
+CREATE OR REPLACE FUNCTION sketch_internal.measures_sql(r sketch_internal.rollup, measures integer[], step text)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT string_agg(format(', %s AS m%s', format(
+            CASE WHEN step = 'merge' THEN k.merge_sql WHEN step = 'number' THEN k.number_sql
+                 WHEN k.kind = 'distinct' THEN sketch_internal.keyed_template(r, k.build_sql) ELSE k.build_sql END,
+            'm' || m.number, m.parameter, '@extschema@'), m.number), '' ORDER BY array_position(measures, m.number))
+          FROM sketch_internal.measure m JOIN sketch_internal.measure_kind k USING (kind)
+          WHERE m.rollup_id = r.id AND m.number = ANY (measures));
+END $$;
+COMMENT ON FUNCTION sketch_internal.measures_sql IS
+  'a select list, after a comma, that builds or merges measures or shows them as numbers';
+
+CREATE OR REPLACE FUNCTION sketch_internal.max_ranges() RETURNS integer IMMUTABLE LANGUAGE sql RETURN 64;
+COMMENT ON FUNCTION sketch_internal.max_ranges IS 'how many separate ranges one query looks up in an index';
+
+CREATE OR REPLACE FUNCTION sketch_internal.ranges_sql(
+  column_name text, ranges tstzmultirange, wall_clock_zone text DEFAULT NULL
+) RETURNS text STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  parts tstzrange[] := ARRAY(SELECT unnest(ranges));
+  is_exact boolean := wall_clock_zone IS NULL AND cardinality(parts) <= sketch_internal.max_ranges();
+  part tstzrange;
+  arms text[];
+BEGIN
+  IF cardinality(parts) > sketch_internal.max_ranges() THEN
+    parts := ARRAY(SELECT unnest(multirange(range_merge(ranges)) - range_agg(gap)) FROM (
+      SELECT gap FROM unnest(multirange(range_merge(ranges)) - ranges) gap
+      ORDER BY extract(epoch FROM upper(gap)) - extract(epoch FROM lower(gap)) DESC
+      LIMIT sketch_internal.max_ranges() - 1) widest);
+  END IF;
+  FOREACH part IN ARRAY parts LOOP
+    IF wall_clock_zone IS NULL THEN
+      arms := arms || format('%1$s >= %2$L::timestamptz AND %1$s < %3$L::timestamptz',
+                             column_name, lower(part), upper(part));
+    ELSE
+      -- Clocks jump, so the bounds allow for the offsets of the days before and after.
+      arms := arms || (
+        SELECT format('t >= %L::timestamp AND t < %L::timestamp',
+                      min(sketch_internal.wall_clock(lower(part) + shift, wall_clock_zone) - shift),
+                      max(sketch_internal.wall_clock(upper(part) + shift, wall_clock_zone) - shift))
+        FROM unnest('{-24 hours, 0, 24 hours}'::interval[]) shift);
+    END IF;
+  END LOOP;
+  RETURN format('(%s)', coalesce(array_to_string(arms, ' OR '), 'false'))
+    || CASE WHEN is_exact THEN '' ELSE format(' AND %s <@ %L::tstzmultirange', column_name, ranges) END;
+END $$;
+COMMENT ON FUNCTION sketch_internal.ranges_sql IS
+  'a condition that a time is in a set, in a form that indexes and partitions can use';
+
+CREATE OR REPLACE FUNCTION sketch_internal.equality_sql(type oid) RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN coalesce((
+    SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
+    FROM pg_opclass c JOIN pg_amop m ON m.amopfamily = c.opcfamily JOIN pg_operator o ON o.oid = m.amopopr
+    WHERE c.opcmethod = (SELECT oid FROM pg_am WHERE amname = 'btree') AND c.opcdefault AND c.opcintype = type
+      AND m.amoplefttype = type AND m.amoprighttype = type AND m.amopstrategy = 3), '=');
+END $$;
+COMMENT ON FUNCTION sketch_internal.equality_sql IS 'a type''s own =; that of pg_catalog would compare citext as text';
+
+CREATE OR REPLACE FUNCTION sketch_internal.filters_sql(r sketch_internal.rollup, filters jsonb[])
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  filter jsonb;
+  name text;
+  wanted jsonb;
+  stored_as text;
+  type_name text;
+  equals text;
+  conditions text := '';
+BEGIN
+  FOREACH filter IN ARRAY array_remove(filters, NULL) LOOP
+    IF jsonb_typeof(filter) <> 'object' THEN
+      RAISE invalid_parameter_value USING MESSAGE = format('filter must be a JSON object, not %s', filter),
+        HINT = 'Write it as {"tenant": 7, "region": ["eu", "us"]}.';
+    END IF;
+    FOR name, wanted IN SELECT * FROM jsonb_each(filter) LOOP
+      stored_as := 'd' || sketch_internal.dimension_number(r, name);
+      SELECT format_type(a.atttypid, -1), sketch_internal.equality_sql(a.atttypid) INTO type_name, equals
+      FROM pg_attribute a
+      WHERE a.attrelid = sketch_internal.level_table(r, 1)::regclass AND a.attname = stored_as::name;
+      conditions := conditions || format(' AND (%s)', coalesce((
+        SELECT string_agg(CASE WHEN choice IS NULL THEN format('%s IS NOT DISTINCT FROM NULL', stored_as)
+                               ELSE format('%s %s %L::%s', stored_as, equals, choice, type_name) END, ' OR ')
+        FROM jsonb_array_elements_text(
+          CASE jsonb_typeof(wanted) WHEN 'array' THEN wanted ELSE jsonb_build_array(wanted) END) choice
+      ), 'false'));
+    END LOOP;
+  END LOOP;
+  RETURN conditions;
+END $$;
+COMMENT ON FUNCTION sketch_internal.filters_sql IS
+  'conditions, each after an AND, that dimensions have the values in some filters';
+
+CREATE OR REPLACE FUNCTION sketch_internal.bucket_sql(r sketch_internal.rollup, column_name text, width interval)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN CASE WHEN width IS NULL THEN 'NULL::timestamptz'
+              ELSE format('sketch.bucket_start(%s, %L, %L)', column_name, width, r.time_zone) END;
+END $$;
+COMMENT ON FUNCTION sketch_internal.bucket_sql IS 'an expression for the bucket that holds a time';
+
+CREATE OR REPLACE FUNCTION sketch_internal.group_by_sql(shape sketch_internal.shape, extra text DEFAULT NULL)
+  RETURNS text IMMUTABLE LANGUAGE plpgsql AS $$
+DECLARE
+  keys text := concat(CASE WHEN shape.width IS NOT NULL THEN ', 1' END,
+                      sketch_internal.columns_sql(', d%s', shape.dimensions), extra);
+BEGIN
+  RETURN CASE keys WHEN '' THEN 'HAVING count(*) > 0' ELSE 'GROUP BY' || substr(keys, 2) END;
+END $$;
+COMMENT ON FUNCTION sketch_internal.group_by_sql IS 'the GROUP BY of a shape; no rows give no group';
+
+CREATE OR REPLACE FUNCTION sketch_internal.times_sql(r sketch_internal.rollup, time_column name)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN format('%1$I AS t, %2$s AS at, pg_catalog.isfinite(%1$I)', time_column, format(
+    CASE r.time_type WHEN 'timestamptz'::regtype THEN '%I::pg_catalog.timestamptz'
+                     ELSE 'sketch_store.instant(%I, %L)' END,
+    time_column, r.time_zone));
+END $$;
+COMMENT ON FUNCTION sketch_internal.times_sql IS
+  'a select list of a row''s time as stored (t), as a moment (at), and whether it has a bucket';
+
+CREATE OR REPLACE FUNCTION sketch_internal.times_in_sql(r sketch_internal.rollup, ranges tstzmultirange)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN sketch_internal.ranges_sql('at', ranges, CASE WHEN r.time_type <> 'timestamptz'::regtype THEN r.time_zone END);
+END $$;
+COMMENT ON FUNCTION sketch_internal.times_in_sql IS 'a condition on those columns, that the time is in a set';
+
+CREATE OR REPLACE FUNCTION sketch_internal.rows_sql(
+  r sketch_internal.rollup, ranges tstzmultirange, filters jsonb[] DEFAULT '{}', part text DEFAULT 'rows'
+) RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN format('%s WHERE counted AND %s%s', sketch_internal.store(r, part),
+    sketch_internal.times_in_sql(r, ranges), sketch_internal.filters_sql(r, filters));
+END $$;
+COMMENT ON FUNCTION sketch_internal.rows_sql IS
+  'what follows FROM to read the counted rows of a set of times: from the source, or with late_rows from the late log';
+
+CREATE OR REPLACE FUNCTION sketch_internal.source_sql(
+  r sketch_internal.rollup, ranges tstzmultirange, shape sketch_internal.shape, part text DEFAULT 'rows'
+) RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN format('SELECT %s AS bucket%s, NULL::integer AS overflow%s FROM %s %s',
+    sketch_internal.bucket_sql(r, 'at', shape.width), sketch_internal.columns_sql(', d%s', shape.dimensions),
+    sketch_internal.measures_sql(r, shape.measures, 'build'), sketch_internal.rows_sql(r, ranges, shape.filters, part),
+    sketch_internal.group_by_sql(shape));
+END $$;
+COMMENT ON FUNCTION sketch_internal.source_sql IS 'a query that aggregates the raw rows of a set of times';
+
+CREATE OR REPLACE FUNCTION sketch_internal.stored_sql(
+  r sketch_internal.rollup, level integer, ranges tstzmultirange, shape sketch_internal.shape
+) RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN format('SELECT %s AS bucket%s, overflow%s FROM %s WHERE %s%s AND (wide OR NOT wide)',
+    sketch_internal.bucket_sql(r, 'bucket', shape.width), sketch_internal.columns_sql(', d%s', shape.dimensions),
+    sketch_internal.columns_sql(', m%s', shape.measures), sketch_internal.level_table(r, level),
+    sketch_internal.ranges_sql('bucket', ranges), sketch_internal.filters_sql(r, shape.filters));
+END $$;
+COMMENT ON FUNCTION sketch_internal.stored_sql IS
+  'a query, ending in its WHERE clause, for the stored rows of a level, unmerged; '
+  'naming wide lets it use the partial indexes';
+
+CREATE OR REPLACE FUNCTION sketch_internal.merge_sql(
+  r sketch_internal.rollup, parts text[], shape sketch_internal.shape
+) RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN format('SELECT %s AS bucket%s, max(overflow) AS overflow%s FROM (%s) parts %s',
+    CASE WHEN shape.width IS NULL THEN 'NULL::timestamptz' ELSE 'bucket' END,
+    sketch_internal.columns_sql(', d%s', shape.dimensions), sketch_internal.measures_sql(r, shape.measures, 'merge'),
+    CASE WHEN cardinality(parts) > 0 THEN array_to_string(parts, ' UNION ALL ')
+         ELSE sketch_internal.stored_sql(r, 1, '{}', shape) END,
+    sketch_internal.group_by_sql(shape));
+END $$;
+COMMENT ON FUNCTION sketch_internal.merge_sql IS 'a query that merges other queries into a row for each group';
+
+CREATE OR REPLACE FUNCTION sketch_internal.dimensions_json_sql(r sketch_internal.rollup, dimensions integer[])
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT format('jsonb_build_object(%s)', string_agg(format('%L, d%s', name, number), ', '))
+          FROM sketch_internal.dimension WHERE rollup_id = r.id AND number = ANY (dimensions));
+END $$;
+COMMENT ON FUNCTION sketch_internal.dimensions_json_sql IS
+  'an expression for some dimensions as a JSON object, usable as a filter';

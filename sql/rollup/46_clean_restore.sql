@@ -1,0 +1,49 @@
+-- A restore with --clean takes a rollup apart one statement at a time: its triggers, then its indexes, then its views
+-- and tables and those of its source, in any order. Nothing announces such a restore, and any session can have its
+-- settings. So these only ever let through what a statement asks for by name.
+
+CREATE OR REPLACE FUNCTION sketch_internal.is_restoring() RETURNS boolean
+  STABLE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_is_restoring';
+COMMENT ON FUNCTION sketch_internal.is_restoring IS 'whether the caller has the settings that a dump starts with';
+
+CREATE OR REPLACE FUNCTION sketch_internal.note_restores_drop(r sketch_internal.rollup, kind text) RETURNS void
+  LANGUAGE plpgsql AS $$
+DECLARE
+  backend text := pg_backend_pid() || ' ';
+BEGIN
+  UPDATE sketch_internal.source_tree
+  SET dropped = ARRAY(SELECT mark FROM unnest(dropped) mark WHERE mark ^@ backend UNION SELECT backend || kind)
+  WHERE rollup_id = r.id;
+END $$;
+COMMENT ON FUNCTION sketch_internal.note_restores_drop IS
+  'remembers that this session, with the settings of a restore, dropped a trigger or an index of a rollup';
+
+CREATE OR REPLACE FUNCTION sketch_internal.is_being_replaced(r sketch_internal.rollup) RETURNS boolean
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN sketch_internal.is_restoring() AND EXISTS (
+    SELECT FROM sketch_internal.source_tree
+    WHERE rollup_id = r.id AND dropped @> ARRAY[pg_backend_pid() || ' trigger', pg_backend_pid() || ' index']);
+END $$;
+COMMENT ON FUNCTION sketch_internal.is_being_replaced IS 'whether this session has begun to take a rollup apart';
+
+CREATE OR REPLACE FUNCTION sketch_internal.drop_parts_unknown_to_dump(stored regclass) RETURNS void
+  LANGUAGE plpgsql AS $$
+DECLARE
+  rollup_id integer := sketch_internal.rollup_of_part(stored::text);
+  definition text := format('%s(%s)', sketch_internal.definition_name(rollup_id), stored);
+  readers sketch_internal.front[];
+BEGIN
+  IF rollup_id IS NULL OR EXISTS (SELECT FROM sketch_internal.rollup WHERE id = rollup_id) THEN
+    RETURN;
+  END IF;
+  readers := ARRAY(SELECT f FROM sketch_internal.fronts_named(
+    (SELECT relname || '_' FROM pg_class WHERE oid = stored)) f WHERE namespace = 'sketch_store'::regnamespace);
+  PERFORM sketch_internal.drop_objects(array_agg(kind), array_agg(identity), cascade => true) FROM unnest(readers);
+  IF to_regprocedure(definition) IS NOT NULL THEN
+    PERFORM sketch_internal.drop_objects(array_agg(kind) || text 'FUNCTION', array_agg(identity) || definition, false)
+    FROM sketch_internal.fronts_named('') WHERE rollup = readers[1].rollup AND kind = 'VIEW' AND level IS NULL;
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.drop_parts_unknown_to_dump IS
+  'before a table of a forgotten rollup is dropped, drops the parts on it that a dump of 0.1.0 does not name';

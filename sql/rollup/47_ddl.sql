@@ -1,0 +1,194 @@
+-- Event triggers. They ignore the extension's own DDL.
+
+CREATE OR REPLACE FUNCTION sketch_store.check_removal(relation regclass, parent regclass, concurrent boolean)
+  RETURNS void LANGUAGE sketch_definer AS $$
+DECLARE
+  leaving regclass[] := sketch_internal.descendants(ARRAY[relation]);
+  r sketch_internal.rollup;
+BEGIN
+  -- PostgreSQL is about to refuse anyone else, who must not get to take locks here.
+  IF sketch_internal.called_by_extension() OR NOT EXISTS (
+    SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE (c.oid = relation AND (pg_has_role(sketch_internal.caller(), c.relowner, 'USAGE')
+                                 OR pg_has_role(sketch_internal.caller(), n.nspowner, 'USAGE')))
+       OR (c.oid = parent AND pg_has_role(sketch_internal.caller(), c.relowner, 'USAGE')
+           AND EXISTS (SELECT FROM pg_inherits WHERE (inhrelid, inhparent) = (relation, parent)))) THEN
+    RETURN;
+  END IF;
+  PERFORM sketch_internal.drop_parts_unknown_to_dump(relation) WHERE sketch_internal.is_restoring();
+  FOR r IN SELECT * FROM sketch_internal.rollups_over(leaving) WHERE source <> ALL (leaving) LOOP
+    IF sketch_internal.is_being_replaced(r) THEN
+      PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'));
+      CONTINUE;
+    END IF;
+    IF NOT concurrent THEN
+      -- In the order of DROP TABLE: the parent of a partition first.
+      EXECUTE format('LOCK %s', concat((
+        SELECT format('ONLY %s, ', inhparent::regclass) FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
+        WHERE inhrelid = relation AND c.relispartition), relation));
+    END IF;
+    PERFORM sketch_internal.require_no_counted_rows(r, ARRAY(
+      SELECT unnest(leaving) INTERSECT SELECT unnest(sketch_internal.descendants(ARRAY[r.source]))));
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION sketch_store.check_removal IS 'refuses to drop or detach a table whose rows a rollup counts';
+
+CREATE OR REPLACE FUNCTION sketch_internal.before_ddl()
+  RETURNS event_trigger LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_before_ddl';
+COMMENT ON FUNCTION sketch_internal.before_ddl IS
+  'calls check_removal for each table that a statement drops or detaches';
+
+CREATE OR REPLACE FUNCTION sketch_internal.after_ddl() RETURNS event_trigger LANGUAGE sketch_definer AS $$
+DECLARE
+  touched regclass[] := ARRAY(
+    SELECT DISTINCT objid::regclass FROM pg_event_trigger_ddl_commands() WHERE classid = 'pg_class'::regclass);
+  r sketch_internal.rollup;
+  present regclass[];
+BEGIN
+  IF sketch_internal.called_by_extension() THEN
+    RETURN;
+  END IF;
+  FOR r IN SELECT * FROM sketch_internal.rollups_over(
+    touched || ARRAY(SELECT inhparent::regclass FROM pg_inherits WHERE inhrelid = ANY (touched::oid[]))
+  ) LOOP
+    present := sketch_internal.descendants(ARRAY[r.source]);
+    IF NOT EXISTS (SELECT FROM sketch_internal.source_tree t
+                   WHERE t.rollup_id = r.id AND ARRAY(SELECT unnest(t.members) ORDER BY 1) = present) THEN
+      PERFORM sketch_internal.follow_tree(r);
+    END IF;
+    PERFORM sketch_internal.require_trackable(present),
+        sketch_internal.enable_triggers(r, sketch_internal.descendants(touched));
+    IF sketch_internal.owner_of(r.source) <> sketch_internal.owner_of(sketch_internal.store(r, 'notes')::regclass) THEN
+      PERFORM sketch_internal.hand_to_owner(r);
+    END IF;
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION sketch_internal.after_ddl IS
+  'follows new and detached partitions, disabled triggers and changes of owner';
+
+CREATE OR REPLACE FUNCTION sketch_internal.after_trigger() RETURNS event_trigger LANGUAGE sketch_definer AS $$
+DECLARE
+  replaced pg_trigger;
+BEGIN
+  SELECT t.* INTO replaced
+  FROM pg_event_trigger_ddl_commands() c JOIN pg_trigger t ON (t.tableoid, t.oid) = (c.classid, c.objid)
+  WHERE t.tgname ~ '^pg_sketch_\d+_(rows|truncate)$' AND t.tgfoid <> 'sketch_internal.capture'::regproc;
+  IF FOUND THEN
+    RAISE reserved_name USING MESSAGE = format('trigger name "%s" is reserved for rollups', replaced.tgname),
+      HINT = 'Choose another name: a rollup whose trigger is replaced would go stale.';
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.after_trigger IS 'refuses to replace the trigger of a rollup';
+
+CREATE OR REPLACE FUNCTION sketch_internal.before_rewrite() RETURNS event_trigger LANGUAGE sketch_definer AS $$
+DECLARE
+  new_default_or_new_type constant integer := 2 | 4;
+BEGIN
+  -- PostgreSQL refuses to retype a column that a view reads, but a generated column can get a new formula.
+  PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'))
+  FROM sketch_internal.rollups_over(ARRAY[pg_event_trigger_table_rewrite_oid()::regclass]) r
+  WHERE pg_event_trigger_table_rewrite_reason() & new_default_or_new_type <> 0
+    AND EXISTS (SELECT FROM sketch_internal.source_columns(r) used JOIN pg_attribute a USING (attname)
+                WHERE a.attrelid = pg_event_trigger_table_rewrite_oid() AND a.attgenerated <> '');
+END $$;
+COMMENT ON FUNCTION sketch_internal.before_rewrite IS 'notes every bucket when a rewrite may change a counted column';
+
+CREATE OR REPLACE FUNCTION sketch_internal.keep_triggers(r sketch_internal.rollup, stripped regclass[])
+  RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  unwatched regclass[] := ARRAY(
+    SELECT c.oid::regclass FROM pg_class c
+    WHERE c.oid = ANY (stripped::oid[]) AND c.oid = ANY (sketch_internal.descendants(ARRAY[r.source])::oid[])
+      AND c.relkind = 'r' AND (SELECT count(*) FROM sketch_internal.triggers(r, ARRAY[c.oid::regclass])) < 2);
+BEGIN
+  -- A restore with --clean drops triggers first, before it is known whether the rollup will go too.
+  IF unwatched = '{}' THEN
+    RETURN;
+  ELSIF sketch_internal.is_restoring() THEN
+    PERFORM sketch_internal.create_triggers(r, unwatched), sketch_internal.note_restores_drop(r, 'trigger');
+  ELSE
+    RAISE dependent_objects_still_exist USING
+      MESSAGE = format('cannot drop a trigger on %s that rollup "%s" needs', unwatched[1], r.name),
+      HINT = format('Drop the rollup with sketch.drop_rollup(%L).', r.name);
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.keep_triggers IS 'refuses or undoes the drop of a trigger that a rollup needs';
+
+CREATE OR REPLACE FUNCTION sketch_internal.rollups_losing(object_types text[], only_by_name boolean DEFAULT false)
+  RETURNS SETOF sketch_internal.rollup STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN QUERY SELECT * FROM sketch_internal.rollup WHERE id IN (
+    SELECT sketch_internal.rollup_of_part(object_identity) FROM pg_event_trigger_dropped_objects()
+    WHERE object_type = ANY (object_types) AND (original OR NOT only_by_name));
+END $$;
+COMMENT ON FUNCTION sketch_internal.rollups_losing IS 'the rollups of which the running statement drops a part';
+
+CREATE OR REPLACE FUNCTION sketch_internal.after_drop() RETURNS event_trigger LANGUAGE sketch_definer AS $$
+DECLARE
+  tables regclass[];
+  stripped regclass[];
+  r sketch_internal.rollup;
+  culprit text;
+BEGIN
+  IF sketch_internal.called_by_extension() THEN
+    RETURN;
+  END IF;
+  SELECT array_agg(objid::regclass) FILTER (WHERE object_type = 'table'),
+         array_agg(to_regclass(quote_ident(address_names[1]) || '.' || quote_ident(address_names[2])))
+           FILTER (WHERE object_type = 'trigger' AND original)
+  INTO tables, stripped FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary;
+
+  IF sketch_internal.is_restoring() THEN
+    PERFORM sketch_internal.note_restores_drop(losing, 'index') FROM sketch_internal.rollups_losing('{index}') losing;
+    -- Its next statements drop the other parts, and would fail to find them.
+    PERFORM sketch_internal.forget_rollup(losing)
+    FROM sketch_internal.rollups_losing('{table,view}', only_by_name => true) losing;
+  END IF;
+  FOR r IN SELECT * FROM sketch_internal.rollups_losing('{table,view,table column}') LOOP
+    RAISE NOTICE 'drop cascades to rollup "%"', r.name;
+    PERFORM sketch_internal.remove_rollup(r, cascade => true);
+  END LOOP;
+
+  FOR r IN
+    SELECT known.* FROM sketch_internal.rollup known JOIN sketch_internal.source_tree t ON t.rollup_id = known.id
+    WHERE t.members && (tables || stripped) OR t.departed && tables
+  LOOP
+    -- Only DROP TABLE names its tables early enough to look inside them.
+    SELECT object_identity INTO culprit FROM pg_event_trigger_dropped_objects(), sketch_internal.source_tree t
+    WHERE t.rollup_id = r.id AND object_type = 'table' AND objid = ANY (t.members::oid[]) AND tg_tag <> 'DROP TABLE';
+    IF FOUND THEN
+      RAISE dependent_objects_still_exist USING
+        MESSAGE = format('cannot drop table %s along with other objects, because rollup "%s" may count its rows',
+                         culprit, r.name),
+        HINT = 'Drop or detach the table itself first.';
+    END IF;
+    PERFORM sketch_internal.keep_triggers(r, stripped);
+    UPDATE sketch_internal.source_tree
+    SET members = ARRAY(SELECT unnest(members) EXCEPT SELECT unnest(tables)),
+        departed = ARRAY(SELECT unnest(departed) EXCEPT SELECT unnest(tables))
+    WHERE rollup_id = r.id;
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION sketch_internal.after_drop IS
+  'drops rollups that lost what they stand on, and refuses drops that would leave one stale';
+
+CREATE EVENT TRIGGER pg_sketch_before_ddl ON ddl_command_start WHEN tag IN ('DROP TABLE', 'ALTER TABLE')
+  EXECUTE FUNCTION sketch_internal.before_ddl();
+CREATE EVENT TRIGGER pg_sketch_after_ddl ON ddl_command_end
+  WHEN tag IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE FOREIGN TABLE', 'ALTER FOREIGN TABLE', 'CREATE SCHEMA',
+      'IMPORT FOREIGN SCHEMA')
+  EXECUTE FUNCTION sketch_internal.after_ddl();
+CREATE EVENT TRIGGER pg_sketch_after_trigger ON ddl_command_end WHEN tag IN ('CREATE TRIGGER')
+  EXECUTE FUNCTION sketch_internal.after_trigger();
+CREATE EVENT TRIGGER pg_sketch_before_rewrite ON table_rewrite EXECUTE FUNCTION sketch_internal.before_rewrite();
+CREATE EVENT TRIGGER pg_sketch_after_drop ON sql_drop EXECUTE FUNCTION sketch_internal.after_drop();
+ALTER EVENT TRIGGER pg_sketch_before_ddl ENABLE ALWAYS;
+ALTER EVENT TRIGGER pg_sketch_after_ddl ENABLE ALWAYS;
+ALTER EVENT TRIGGER pg_sketch_after_trigger ENABLE ALWAYS;
+ALTER EVENT TRIGGER pg_sketch_before_rewrite ENABLE ALWAYS;
+ALTER EVENT TRIGGER pg_sketch_after_drop ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER pg_sketch_before_ddl IS 'keeps counted partitions from being dropped or detached';
+COMMENT ON EVENT TRIGGER pg_sketch_after_ddl IS 'keeps the triggers of rollups on every table of their sources';
+COMMENT ON EVENT TRIGGER pg_sketch_after_trigger IS 'keeps the triggers of rollups from being replaced';
+COMMENT ON EVENT TRIGGER pg_sketch_before_rewrite IS 'tells rollups of rewrites, which fire no row trigger';
+COMMENT ON EVENT TRIGGER pg_sketch_after_drop IS 'cascades drops to rollups';

@@ -1,0 +1,160 @@
+-- Every table in this schema is dumped, in no order that a foreign key to rollup could rely on. A rollup that is
+-- dropped takes its rows from every table here that has a column rollup_id. Rows from an older dump lack the columns
+-- added since, so each of those needs a default.
+
+CREATE TABLE sketch_internal.rollup (
+  id               serial PRIMARY KEY,
+  name             text NOT NULL UNIQUE,
+  source           regclass NOT NULL,
+  time_type        regtype NOT NULL,
+  time_zone        text NOT NULL,
+  predicate        text,
+  lateness         interval NOT NULL,
+  source_retention interval,
+  max_groups       integer NOT NULL,
+  watermark        timestamptz NOT NULL DEFAULT '-infinity',
+  horizon          timestamptz NOT NULL DEFAULT '-infinity',
+  refreshed_at     timestamptz,
+  refresh_duration interval,
+  -- It came from a dump, and may not be whole yet.
+  is_arriving      boolean NOT NULL DEFAULT false
+);
+COMMENT ON TABLE sketch_internal.rollup IS
+  'a row for each rollup; whoever changes a rollup''s buckets holds the lock on it';
+
+CREATE TABLE sketch_internal.level (
+  rollup_id integer,
+  number    integer,
+  name      text NOT NULL,
+  width     interval NOT NULL,
+  retention interval,
+  kept      tstzmultirange NOT NULL DEFAULT '{[-infinity,infinity)}',
+  PRIMARY KEY (rollup_id, number)
+);
+COMMENT ON TABLE sketch_internal.level IS
+  'the levels of a rollup, finest first, and the times that retention has left in each';
+
+CREATE TABLE sketch_internal.dimension (
+  rollup_id  integer,
+  number     integer,
+  name       text NOT NULL,
+  expression text,
+  PRIMARY KEY (rollup_id, number)
+);
+COMMENT ON TABLE sketch_internal.dimension IS 'the dimensions of a rollup; number n is stored as column dn';
+
+-- In the templates, %1$s is a column, %2$L the measure's parameter and %3$s the extension's schema.
+CREATE TABLE sketch_internal.measure_kind (
+  kind          text PRIMARY KEY,
+  is_sketch     boolean NOT NULL,
+  stored_type   text NOT NULL,
+  build_sql     text NOT NULL,
+  merge_sql     text NOT NULL,
+  number_prefix text NOT NULL,
+  number_type   text NOT NULL,
+  number_sql    text NOT NULL,
+  sketch_prefix text NOT NULL DEFAULT ''
+);
+COMMENT ON TABLE sketch_internal.measure_kind IS
+  'how each kind of measure is stored, built from rows, merged and shown as a number';
+INSERT INTO sketch_internal.measure_kind VALUES
+  ('count', false, 'bigint', 'count(*)', 'sum(%1$s)::bigint', '', 'bigint', '%1$s'),
+  -- Exact sums do not depend on the order of the rows.
+  ('sum', false, 'numeric', 'sum(%1$s)::numeric', 'sum(%1$s)', '', 'numeric', '%1$s'),
+  ('distinct', true, '@extschema@.hll', 'sketch_store.hll_add_agg(%1$s, %2$L::integer)',
+   '%3$s.hll_merge_agg(%1$s)', 'distinct_', 'bigint', '%3$s.hll_estimate(%1$s)');
+
+CREATE TABLE sketch_internal.measure (
+  rollup_id  integer,
+  number     integer,
+  name       text NOT NULL,
+  kind       text NOT NULL REFERENCES sketch_internal.measure_kind,
+  expression text,
+  parameter  text,
+  parsed_by  text,
+  PRIMARY KEY (rollup_id, number)
+);
+COMMENT ON TABLE sketch_internal.measure IS
+  'the measures of a rollup; number n is stored as column mn, and m0 is the row count';
+
+CREATE TABLE sketch_internal.bucket (
+  rollup_id integer,
+  level     integer,
+  starts    timestamptz,
+  ends      timestamptz NOT NULL,
+  version   bigint NOT NULL,
+  events    bigint NOT NULL,
+  overflows boolean NOT NULL,
+  built_at  timestamptz NOT NULL,
+  PRIMARY KEY (rollup_id, level, starts)
+);
+CREATE INDEX bucket_overflows ON sketch_internal.bucket (rollup_id, level, starts) WHERE overflows;
+COMMENT ON TABLE sketch_internal.bucket IS
+  'each bucket that holds or once held events; its version rises whenever it is written';
+
+CREATE TABLE sketch_internal.correction (
+  rollup_id     integer,
+  level         integer,
+  starts        timestamptz,
+  version       bigint,
+  events_before bigint NOT NULL,
+  events_after  bigint NOT NULL,
+  mended_at     timestamptz NOT NULL,
+  PRIMARY KEY (rollup_id, level, starts, version)
+);
+COMMENT ON TABLE sketch_internal.correction IS 'each change to a final bucket, at the finest level that keeps it';
+
+CREATE TABLE sketch_internal.source_tree (
+  rollup_id integer PRIMARY KEY,
+  members   regclass[] NOT NULL DEFAULT '{}',
+  departed  regclass[] NOT NULL DEFAULT '{}',
+  -- The kinds of part that a backend has dropped as a restore does, each after its process id.
+  dropped   text[] NOT NULL DEFAULT '{}'
+);
+COMMENT ON TABLE sketch_internal.source_tree IS
+  'a source with its descendants, and the tables that were detached from it';
+
+INSERT INTO sketch_internal.measure_kind
+  (kind, is_sketch, stored_type, build_sql, merge_sql, sketch_prefix, number_prefix, number_type, number_sql)
+VALUES
+  ('topk', true, '@extschema@.topk', 'sketch_store.topk_add_abridged_agg(%1$s, %2$L::integer)',
+   '%3$s.topk_merge_agg(%1$s)', 'top_', 'values_in_', 'bigint', '%3$s.topk_total(%1$s)'),
+  ('keywords', true, '@extschema@.topk', 'sketch_store.topk_add_each_agg(%1$s, %2$L::integer)',
+   '%3$s.topk_merge_agg(%1$s)', 'top_keywords_', 'keywords_in_', 'bigint', '%3$s.topk_total(%1$s)');
+
+CREATE TABLE sketch_internal.reader (
+  rollup_id      integer,
+  role           regrole,
+  filter         jsonb NOT NULL,
+  min_group_size integer,
+  sized_by       integer[] NOT NULL,
+  sketches       boolean NOT NULL,
+  top_values     boolean NOT NULL,
+  PRIMARY KEY (rollup_id, role)
+);
+COMMENT ON TABLE sketch_internal.reader IS
+  'what sketch.grant_reader gave; sized_by lists the measures that min_group_size applies to';
+
+CREATE TABLE sketch_internal.hash_key (
+  rollup_id integer,
+  starts    timestamptz,
+  secret    text NOT NULL,
+  PRIMARY KEY (rollup_id, starts)
+);
+COMMENT ON TABLE sketch_internal.hash_key IS
+  'the key for the events from a time up to that of the next key; events before the first are hashed without one';
+
+CREATE TYPE sketch_internal.shape AS (width interval, dimensions integer[], measures integer[], filters jsonb[]);
+COMMENT ON TYPE sketch_internal.shape IS
+  'what a query returns: buckets of a width (NULL for one bucket, itself NULL), some columns, '
+  'rows that pass every filter';
+
+-- PL/pgSQL would not let a parameter and a result column share a name.
+CREATE TYPE sketch.plan_piece AS (level text, starts timestamptz, ends timestamptz);
+COMMENT ON TYPE sketch.plan_piece IS 'a row of sketch.plan';
+
+CREATE TYPE sketch_internal.front AS (
+  kind text, id oid, identity text, owner oid, namespace oid, rollup text, level integer, wants_sketches boolean
+);
+COMMENT ON TYPE sketch_internal.front IS
+  'a view or function through which users read a rollup; the _between function and its view have no level';

@@ -1,0 +1,37 @@
+//! The views of a level only name their rollup. Planning one puts the rollup's own reader in the place of that call.
+
+use crate::pg::list::pointers;
+use pgrx::is_a;
+use pgrx::pg_sys::{self, Datum, NodeTag, Oid};
+
+/// # Safety
+/// `request` is what the planner gives to the support function of `level_rows(text, integer, boolean)`.
+unsafe fn call_of_reader(request: *mut pg_sys::Node) -> Option<*mut pg_sys::FuncExpr> {
+    // SAFETY: each node's tag is checked before it is cast, and the function is found by the types of the constants.
+    unsafe {
+        if !is_a(request, NodeTag::T_SupportRequestSimplify) {
+            return None;
+        }
+        let constant = |node: *mut pg_sys::Node| {
+            is_a(node, NodeTag::T_Const).then(|| &*node.cast::<pg_sys::Const>()).filter(|value| !value.constisnull)
+        };
+        let &[rollup, level, sketches] = pointers((*(*request.cast::<pg_sys::SupportRequestSimplify>()).fcall).args)
+        else {
+            return None;
+        };
+        let arguments = [constant(rollup)?, constant(level)?, constant(sketches)?];
+        let found = super::ddl::call_helper(c"find_level_reader", arguments.map(|one| (one.consttype, one.constvalue)));
+        let (reader, form) = (Oid::from(found.value() as u32), pg_sys::CoercionForm::COERCE_EXPLICIT_CALL);
+        let result = pg_sys::get_func_rettype(reader);
+        let call = pg_sys::makeFuncExpr(reader, result, std::ptr::null_mut(), Oid::INVALID, Oid::INVALID, form);
+        (*call).funcretset = true;
+        Some(call)
+    }
+}
+
+sql_function! {
+    fn plan_level_rows(call) {
+        // SAFETY: it is declared as that support function.
+        Ok(Some(unsafe { call_of_reader(call.required(0).cast_mut_ptr()) }.map_or(Datum::null(), Datum::from)))
+    }
+}
