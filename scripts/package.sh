@@ -10,6 +10,8 @@ major=$(<"$built/postgresql_major")
 work=$(mktemp -d -t pg_sketch.XXXXXX)
 trap 'rm -rf "$work"' EXIT
 umask 022
+notices=$work/notices
+"$scripts/notices.sh" "$major" "$notices"
 mkdir -p "$dist"
 
 make_tarball() {
@@ -17,6 +19,7 @@ make_tarball() {
   name=pg_sketch-$version-pg$major-linux-$(uname -m)
   install -D -m 755 -t "$work/$name" "$built/pg_sketch.so" "$scripts"/{install,privileged}.sh
   install -m 644 -t "$work/$name" "$built"/{pg_sketch.control,pg_sketch--*.sql,postgresql_major} "$scripts/../LICENSE"
+  install -m 644 -t "$work/$name" "$notices"/*
   tar -C "$work" --owner=0 --group=0 --numeric-owner --sort=name -czf "$dist/$name.tar.gz" "$name"
   echo "$dist/$name.tar.gz"
 }
@@ -33,7 +36,9 @@ make_deb() {
   local name=postgresql-$major-pg-sketch root=$work/deb architecture size
   architecture=$(dpkg --print-architecture)
   DESTDIR=$root "$scripts/install.sh" install "$built"
-  install -D -m 644 "$scripts/../LICENSE" "$root/usr/share/doc/$name/copyright"
+  install -D -m 644 -t "$root/usr/share/doc/$name" "$notices/RUST-COPYRIGHT.html"
+  # Slim systems leave out all of a package's documents but this one.
+  cat "$scripts/../LICENSE" <(echo) "$notices/THIRD-PARTY-NOTICES" >"$root/usr/share/doc/$name/copyright"
   size=$(du -sk "$root" | cut -f 1)
   mkdir "$root/DEBIAN"
   cat >"$root/DEBIAN/control" <<CONTROL

@@ -1,6 +1,8 @@
 """Each way to install, into a private PostgreSQL that starts without the extension, and each way to remove it."""
 
+import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -104,6 +106,130 @@ def test_the_deb(bare, dist, tmp_path):
 def test_this_system_meets_the_dependencies_of_the_deb(dist):
     (deb,) = dist.glob("*.deb")
     assert "Inst postgresql-" in run("apt-get", "install", "--simulate", "--reinstall", deb, LC_ALL="C")
+
+
+def notices_by_crate(text):
+    return dict(re.findall(r"^={80}\nCrate ([^\n]+)\n(.*?)(?=^={80}\n(?:Crate |The Rust standard))", text, re.M | re.S))
+
+
+def test_the_tarball_has_the_notices_of_what_is_linked_in(unpacked):
+    text = (unpacked / "THIRD-PARTY-NOTICES").read_text()
+    notices = notices_by_crate(text)
+    # The library names the source of each place where it can panic, which is a witness apart from cargo.
+    library = (unpacked / "pg_sketch.so").read_bytes().decode("latin-1")
+    named = set(re.findall(r"/registry/src/[^/]+/([\w-]+?)-(\d+\.\d+\.\d+[^/]*)/", library))
+    assert "pgrx" in dict(named)
+    assert {f"{name} {version}" for name, version in named} <= set(notices)
+    assert not {crate.split()[0] for crate in notices} & {"bindgen", "serde_derive", "fastrand", "sketch_core"}
+
+    metadata = subprocess.check_output(
+        ["cargo", "metadata", "--locked", "--format-version=1", f"--filter-platform={rust_target()}"], cwd=ROOT
+    )
+    crates = {f"{crate['name']} {crate['version']}": crate for crate in json.loads(metadata)["packages"]}
+    for crate, notice in notices.items():
+        assert f"Licence: {crates[crate]['license']}\n" in notice
+        shipped = [
+            file
+            for top in Path(crates[crate]["manifest_path"]).parent.glob("LICEN*")
+            for file in (top.iterdir() if top.is_dir() else [top])
+        ]
+        assert [file for file in shipped if file.read_text().strip() not in notice] == []
+        assert ("ships no licence file" in notice) == (not shipped), crate
+    assert "ZomboDB" in notices[f"pgrx {dict(named)['pgrx']}"]
+
+    assert "Permission is hereby granted" in text.partition("\nThe Rust standard library, of rustc ")[2]
+    assert "The Rust Standard Library" in (unpacked / "RUST-COPYRIGHT.html").read_text()
+    assert str(Path.home() / ".cargo") not in text
+
+
+def rust_target():
+    return re.search(r"^host: (.*)", run("rustc", "-vV", cwd=ROOT), re.M)[1]
+
+
+@needs_dpkg
+def test_the_deb_has_the_notices_and_scripts_of_the_tarball(dist, unpacked, tmp_path):
+    (deb,) = dist.glob("*.deb")
+    run("dpkg-deb", "--extract", deb, tmp_path / "deb")
+    (documents,) = (tmp_path / "deb/usr/share/doc").iterdir()
+    for file, kept_in in [
+        ("LICENSE", "copyright"),
+        ("THIRD-PARTY-NOTICES", "copyright"),
+        ("RUST-COPYRIGHT.html", "RUST-COPYRIGHT.html"),
+    ]:
+        is_kept = (unpacked / file).read_bytes() in (documents / kept_in).read_bytes()
+        assert is_kept, file
+    built = ROOT / f"target/pg{(unpacked / 'postgresql_major').read_text().strip()}"
+    scripts = [sorted(file.name for file in folder.rglob("*.sql")) for folder in (unpacked, tmp_path / "deb")]
+    assert scripts == [sorted(file.name for file in built.glob("pg_sketch--*.sql"))] * 2
+
+
+def write_crate(folder, manifest, files=()):
+    (folder / "src").mkdir(parents=True)
+    package = f'[package]\nname = "{folder.name}"\nversion = "1.0.0"\nedition = "2024"\n'
+    (folder / "Cargo.toml").write_text(package + manifest)
+    for name, text in {"src/lib.rs": "", **dict(files)}.items():
+        (folder / name).write_text(text)
+
+
+def package_with(inner, built, succeeds=True, files=(), **variables):
+    """Packs a project in which the crate `inner`, of that manifest, is linked through another. Nothing is compiled."""
+    crates, major = built.parent / "crates", (built / "postgresql_major").read_text().strip()
+    write_crate(crates / "inner", inner, files)
+    write_crate(crates / "outer", 'license = "MIT"\n[dependencies]\ninner.path = "../inner"', {"LICENSE": "Outer's."})
+    # None of these has a licence, so packing fails if it takes one for linked.
+    write_crate(crates / "a_macro", '[lib]\nproc-macro = true\n[dependencies]\nfor_macro.path = "../for_macro"')
+    for name in ["for_macro", "for_build", "for_tests", "for_windows"]:
+        write_crate(crates / name, "")
+    project = crates / "pg_sketch"
+    manifest = f"""
+        [features]
+        pg{major} = []
+        [dependencies]
+        outer.path = "../outer"
+        a_macro.path = "../a_macro"
+        [build-dependencies]
+        for_build.path = "../for_build"
+        [dev-dependencies]
+        for_tests.path = "../for_tests"
+        [target.'cfg(windows)'.dependencies]
+        for_windows.path = "../for_windows"
+    """
+    write_crate(project, manifest, {"LICENSE": "Ours."})
+    shutil.copytree(ROOT / "scripts", project / "scripts")
+    run("cargo", "generate-lockfile", "--offline", cwd=project)
+    return run(project / "scripts/package.sh", built, "1.0.0", built.parent / "dist", succeeds=succeeds, **variables)
+
+
+def test_notices_cover_linked_crates_alone_and_say_where_a_licence_file_is_missing(unpacked, tmp_path):
+    source = {"src/lib.rs": "// Copyright 2020 Inner Holder\n"}
+    package_with('license = "MIT"\nauthors = ["One", "Two <two@example.com>"]', unpacked, files=source)
+    (tarball,) = (tmp_path / "dist").glob("*.tar.gz")
+    notices = notices_by_crate(run("tar", "-xzOf", tarball, "--wildcards", "*/THIRD-PARTY-NOTICES"))
+    assert list(notices) == ["inner 1.0.0", "outer 1.0.0"]
+    assert notices["outer 1.0.0"] == "Licence: MIT\n\n--- LICENSE ---\n\nOuter's.\n\n"
+    for words in ["  One\n  Two <", "Copyright 2020 Inner Holder", "ships no licence file", "Permission is hereby"]:
+        assert words in notices["inner 1.0.0"]
+
+
+@pytest.mark.parametrize(
+    ("manifest", "files", "says"),
+    [
+        ("", {}, "declares no licence"),
+        ('license-file = "LICENSE"', {"LICENSE": "Ask first."}, "declares no licence"),
+        ('license = "MIT AND LicenseRef-Own"', {"LICENSE": "Ask first."}, "licence LicenseRef-Own is unknown"),
+        ('license = "BSL-1.0"', {}, "no standard text of BSL-1.0"),
+    ],
+)
+def test_a_crate_whose_terms_are_unknown_stops_the_packing(unpacked, tmp_path, manifest, files, says):
+    said = package_with(manifest, unpacked, succeeds=False, files=files)
+    assert "crate inner 1.0.0" in said and says in said
+    assert not (tmp_path / "dist").exists()
+
+
+def test_a_rust_without_its_notices_stops_the_packing(unpacked, tmp_path):
+    said = package_with('license = "MIT"', unpacked, succeeds=False, RUST_NOTICES=tmp_path)
+    assert "has no COPYRIGHT-library.html" in said
+    assert not (tmp_path / "dist").exists()
 
 
 @pytest.mark.parametrize(
