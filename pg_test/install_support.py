@@ -56,9 +56,6 @@ def foreign_dependencies(db):
 def schema_of(db):
     """Every statement that would make the database again, with the members of extensions, less their OIDs."""
     text = db.cluster.installation.run("pg_dump", "--schema-only", "--binary-upgrade", db.cluster.conninfo(db.name))
-    text = re.sub(
-        r"(?m)^(\\(un)?restrict|SELECT .*binary_upgrade_set_(next|missing)|-- set missing|SET relfrozenxid|WHERE oid = '\d).*\n",
-        "",
-        text,
-    )
-    return sorted(re.sub(r"'\{\d+\}'", "", text).split("\n--\n-- Name: "))
+    numbered = r"\\(un)?restrict|.*_set_(next|missing)_|-- set missing|SET relfrozenxid|WHERE oid = '\d"
+    text = re.sub(r"'\{\d+\}'", "", re.sub(rf"(?m)^({numbered}).*\n", "", text))
+    return sorted(re.sub(r"\n+", "\n", text).split("\n-- Name: "))
