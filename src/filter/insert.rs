@@ -38,9 +38,9 @@ pub unsafe extern "C-unwind" fn insert(
     unsafe {
         let storage = Storage::new(index);
         if (*info).ii_AmCache.is_null() {
-            let memory = Context((*info).ii_Context);
+            let memory = Context::from_raw((*info).ii_Context);
             let fresh = Inserter { hasher: KeyHasher::new(index, memory), meta: storage.meta() };
-            (*info).ii_AmCache = std::ptr::from_mut(memory.keep(fresh)).cast();
+            (*info).ii_AmCache = memory.keep(fresh).cast();
         }
         let inserter = &mut *(*info).ii_AmCache.cast::<Inserter>();
         if let Some(key) = inserter.hasher.hash(values, nulls) {

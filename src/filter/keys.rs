@@ -6,14 +6,14 @@ use pgrx::pg_sys::{self, Datum, Oid};
 use super::meta::scramble;
 use super::sys::slice;
 use crate::pg::error::{raise, raise_with};
-use crate::pg::memory::Context;
+use crate::pg::memory::{Arena, Context};
 use crate::pg::names::type_name;
 use crate::pg::value::ValueHasher;
 
 pub struct KeyHasher {
     columns: sketch_core::Vec<ValueHasher, Context>,
     /// For what hashing detoasts or folds: an INSERT never frees the context that it calls an index in.
-    scratch: Context,
+    scratch: Arena,
 }
 
 impl KeyHasher {
@@ -26,7 +26,8 @@ impl KeyHasher {
             unsafe { key_types(index) }
                 .map(|(oid, collation)| ValueHasher::new(oid, collation, memory).unwrap_or_else(|error| raise(error))),
         );
-        KeyHasher { columns, scratch: memory.child() }
+        // SAFETY: the caller's promise. Nothing is kept in it.
+        KeyHasher { columns, scratch: unsafe { Arena::under(memory) } }
     }
 
     /// The key's hash, or none if a column is NULL, since such a key equals nothing.
@@ -34,25 +35,15 @@ impl KeyHasher {
     /// # Safety
     /// `values` and `nulls` have an entry of the right type for each column.
     pub unsafe fn hash(&mut self, values: *const Datum, nulls: *const bool) -> Option<u64> {
-        let scratch = self.scratch;
-        // SAFETY: the caller's promise.
-        let key = scratch.enter(|| unsafe { self.combine(values, nulls) });
-        // SAFETY: the context is live. Most keys allocate nothing, and the test saves them a call.
-        if !unsafe { (*scratch.0).isReset } {
-            scratch.reset();
-        }
-        key
-    }
-
-    unsafe fn combine(&mut self, values: *const Datum, nulls: *const bool) -> Option<u64> {
         let mut key = 0;
         for (column, hasher) in self.columns.iter_mut().enumerate() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller's promise. Nothing is kept in `scratch`.
             let hashed = unsafe {
                 if *nulls.add(column) {
                     return None;
                 }
-                hasher.hash(*values.add(column))
+                let value = *values.add(column);
+                hasher.hash_in_place(value).map_or_else(|| hasher.hash_using(&self.scratch, value), Ok)
             };
             key = hashed.unwrap_or_else(|error| raise(error)).hash ^ scramble(key, 0);
         }

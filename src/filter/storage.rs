@@ -10,8 +10,8 @@ use sketch_core::bloom::block::{self, BLOCK_BYTES, Block};
 use super::layout::{META_BYTES, PAGE_BYTES, Page, Place, SLOTS, Seal, array};
 use super::meta::{FORMAT_VERSION, Meta, Stage, Unreadable};
 use super::recent;
-use super::relation::Relation;
 use crate::pg::error::raise_with;
+use crate::pg::relation::Relation;
 
 /// One fork of an open `bloom_filter` index.
 #[derive(Clone, Copy)]

@@ -6,9 +6,7 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Node, Oid};
 
 use crate::pg::list::oids;
-use crate::pg::memory::Context;
-
-pub const ACCESS_SHARE: pg_sys::LOCKMODE = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
+use crate::pg::relation::ACCESS_SHARE;
 
 type Mutator = unsafe extern "C-unwind" fn(*mut Node, *mut c_void) -> *mut Node;
 
@@ -89,26 +87,4 @@ pub fn may_use_schema(schema: Oid, role: Oid) -> bool {
 pub fn next_full_xid() -> u64 {
     // SAFETY: it only reads shared state, in recovery too.
     unsafe { pg_sys::ReadNextFullTransactionId().value }
-}
-
-/// A memory context that lives as long as this value, whatever becomes of the transaction.
-pub struct Arena(pub Context);
-
-impl Arena {
-    pub fn new() -> Arena {
-        // SAFETY: a backend has one thread.
-        Arena(Context(unsafe { pg_sys::TopMemoryContext }).child())
-    }
-
-    /// Runs `work` with this as the current memory context.
-    pub fn run<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.0.enter(work)
-    }
-}
-
-impl Drop for Arena {
-    fn drop(&mut self) {
-        // SAFETY: nothing else deletes the context.
-        unsafe { pg_sys::MemoryContextDelete(self.0.0) }
-    }
 }

@@ -25,14 +25,14 @@ pub fn attempt<T>(read: impl FnOnce() -> T) -> Result<T, String> {
     let result = unsafe {
         let owner = pg_sys::CurrentResourceOwner;
         pg_sys::BeginInternalSubTransaction(std::ptr::null());
-        pg_sys::CurrentMemoryContext = memory.0;
+        pg_sys::CurrentMemoryContext = memory.raw();
         let result =
             PgTryBuilder::new(AssertUnwindSafe(|| Ok(read()))).catch_others(|error| Err(Box::new(error))).execute();
         match result {
             Ok(_) => pg_sys::ReleaseCurrentSubTransaction(),
             Err(_) => pg_sys::RollbackAndReleaseCurrentSubTransaction(),
         }
-        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (memory.0, owner);
+        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (memory.raw(), owner);
         result
     };
     result.map_err(|error| match &*error {

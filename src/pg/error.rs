@@ -3,6 +3,26 @@
 use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::{PgLogLevel, PgSqlErrorCode};
 use sketch_core::{Error, Fault};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+/// Turns unwinding out of `work` into a PostgreSQL error. Unlike pgrx's guard, it costs nothing until then.
+///
+/// # Safety
+/// PostgreSQL is the caller, through frames that hold nothing to drop, since the error jumps over them.
+#[inline(always)]
+pub unsafe fn guard<R>(work: impl FnOnce() -> R) -> R {
+    #[cold]
+    #[inline(never)]
+    unsafe fn report(panic: Box<dyn std::any::Any + Send>) -> ! {
+        // SAFETY: as for `guard`.
+        unsafe { pgrx::pg_sys::panic::pgrx_extern_c_guard(|| resume_unwind(panic)) }
+    }
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(result) => result,
+        // SAFETY: by this function's contract.
+        Err(panic) => unsafe { report(panic) },
+    }
+}
 
 #[cold]
 pub fn raise(error: Error) -> ! {

@@ -36,7 +36,7 @@ impl Labeller {
     /// Lends the bytes that `write_text` can later make text of.
     ///
     /// # Safety
-    /// `datum` is a value of this type, which is not cstring.
+    /// `datum` is a value of this type.
     #[inline(always)]
     pub unsafe fn with_raw<R>(&self, datum: Datum, read: impl FnOnce(&[u8]) -> R) -> R {
         let word = datum.value().to_ne_bytes();
@@ -45,13 +45,17 @@ impl Labeller {
             match usize::try_from(self.len) {
                 _ if self.by_value => &word,
                 Ok(len) => std::slice::from_raw_parts(datum.cast_mut_ptr(), len),
-                Err(_) => varlena::bytes(datum),
+                Err(_) if self.len == -1 => varlena::bytes(datum),
+                Err(_) => CStr::from_ptr(datum.cast_mut_ptr()).to_bytes_with_nul(),
             }
         })
     }
 
     /// Lends `work` a function that appends the UTF-8 text of a value, given the bytes that `with_raw` lent for it.
-    pub fn with_writer<R>(&self, work: impl FnOnce(&dyn Fn(&[u8], &mut Vec<u8, Context>)) -> R) -> R {
+    ///
+    /// # Safety
+    /// `work` gives it no other bytes.
+    pub unsafe fn with_writer<R>(&self, work: impl FnOnce(&dyn Fn(&[u8], &mut Vec<u8, Context>)) -> R) -> R {
         use pg_sys::{INT2OID, INT4OID, INT8OID, NUMERICOID, TEXTOID, UUIDOID, VARCHAROID};
         if matches!(self.type_oid, TEXTOID | VARCHAROID) {
             return work(&|raw, out| value::append_utf8(raw, out));
@@ -60,7 +64,8 @@ impl Labeller {
             return work(&|raw, out| value::append_utf8(value::unpadded(raw), out));
         }
         let (mut output, mut is_varlena, mut function) = (Oid::INVALID, false, pg_sys::FmgrInfo::default());
-        // SAFETY: each datum is rebuilt, aligned, from a value of this type. An error's abort restores the settings.
+        // SAFETY: by this function's contract, each datum is rebuilt from a value of this type.
+        // An error's abort restores the settings.
         unsafe {
             pg_sys::getTypeOutputInfo(self.type_oid, &mut output, &mut is_varlena);
             pg_sys::fmgr_info(output, &mut function);
@@ -83,7 +88,7 @@ impl Labeller {
         if self.by_value {
             return Datum::from(usize::from_ne_bytes(raw.try_into().expect("a datum is one word")));
         }
-        if self.len < 0 {
+        if self.len == -1 {
             return varlena::copy_of(raw).expect("a copy cannot fail");
         }
         let mut copy = Vec::new_in(Context::current());

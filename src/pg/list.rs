@@ -1,6 +1,6 @@
-//! PostgreSQL's lists, in which null is the empty one.
+//! PostgreSQL's nodes, and its lists, in which null is the empty one.
 
-use pgrx::pg_sys::{List, ListCell, Oid};
+use pgrx::pg_sys::{self, List, ListCell, Node, NodeTag, Oid};
 
 /// # Safety
 /// `list` is a list that outlives `'a`.
@@ -24,4 +24,18 @@ pub unsafe fn pointers<'a, T>(list: *const List) -> &'a [*mut T] {
 pub unsafe fn oids(list: *const List) -> Vec<Oid> {
     // SAFETY: the caller's promise.
     unsafe { cells(list).iter().map(|cell| cell.oid_value).collect() }
+}
+
+pub fn list_of<T>(items: impl IntoIterator<Item = *mut T>) -> *mut List {
+    // SAFETY: null is the empty list.
+    items.into_iter().fold(std::ptr::null_mut(), |list, item| unsafe { pg_sys::lappend(list, item.cast()) })
+}
+
+/// The node as a `T`, if it has this tag.
+///
+/// # Safety
+/// `node` is a node that outlives `'a`, and `tag` is that of `T`.
+pub unsafe fn downcast<'a, T>(node: *mut Node, tag: NodeTag) -> Option<&'a T> {
+    // SAFETY: by this function's contract.
+    unsafe { ((*node).type_ == tag).then(|| &*node.cast()) }
 }

@@ -1,13 +1,18 @@
 //! PostgreSQL's memory contexts as a Rust allocator. What lives in one needs no `Drop`: it goes with the context.
+//!
+//! Safe code ends no context. PostgreSQL ends its own only between calls, and an `Arena` is unsafe to make or reset.
+//! So the one rule that the compiler does not check is that what outlasts a call, a cache or an aggregate's state,
+//! allocates in the context that it was made with, and not in `Context::current()`.
 
 use allocator_api2::alloc::{AllocError, Allocator, Layout};
+use allocator_api2::boxed::Box;
 use pgrx::pg_sys;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
 /// A memory context that outlives every use of what is allocated in it.
 #[derive(Clone, Copy)]
-pub struct Context(pub pg_sys::MemoryContext);
+pub struct Context(pg_sys::MemoryContext);
 
 impl Context {
     #[inline(always)]
@@ -16,38 +21,109 @@ impl Context {
         Self(unsafe { pg_sys::CurrentMemoryContext })
     }
 
-    /// Moves `value` into this context, for as long as the context lasts.
-    pub fn keep<T>(self, value: T) -> &'static mut T {
-        allocator_api2::boxed::Box::leak(allocator_api2::boxed::Box::new_in(value, self))
+    /// # Safety
+    /// `context` outlives every use of the result, and of what is allocated in it.
+    #[inline(always)]
+    pub unsafe fn from_raw(context: pg_sys::MemoryContext) -> Self {
+        Self(context)
     }
 
-    /// A new context that ends with this one.
-    pub fn child(self) -> Self {
-        let (smallest, largest) = (pg_sys::ALLOCSET_SMALL_INITSIZE as usize, pg_sys::ALLOCSET_DEFAULT_MAXSIZE as usize);
-        // SAFETY: the parent is live, and the name is static.
-        Self(unsafe { pg_sys::AllocSetContextCreateInternal(self.0, c"pg_sketch".as_ptr(), 0, smallest, largest) })
+    #[inline(always)]
+    pub fn raw(self) -> pg_sys::MemoryContext {
+        self.0
     }
 
-    /// Frees all that is in this context. None of it may be used again.
-    pub fn reset(self) {
+    /// Moves `value` into this context, for PostgreSQL to hold. It is never dropped.
+    pub fn keep<T>(self, value: T) -> *mut T {
+        Box::into_raw(Box::new_in(value, self))
+    }
+
+    /// What this and its children have taken from the system.
+    pub fn bytes(self) -> usize {
         // SAFETY: the context is live.
-        unsafe {
-            if !((*self.0).isReset && (*self.0).firstchild.is_null()) {
-                pg_sys::MemoryContextReset(self.0)
-            }
-        }
+        unsafe { pg_sys::MemoryContextMemAllocated(self.0, true) }
     }
 
     /// Whether this can grow by `bytes` and stay within twice the size at which hash aggregation starts to spill.
     pub fn has_hash_room(self, bytes: usize) -> bool {
-        // SAFETY: the context is live, and both calls only read.
-        unsafe { pg_sys::MemoryContextMemAllocated(self.0, true) + bytes <= 2 * pg_sys::get_hash_memory_limit() }
+        self.bytes() + bytes <= 2 * hash_memory_limit()
     }
 
     /// Runs `work` with this as the current context.
+    #[inline(always)]
     pub fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        // SAFETY: the context is live, and pgrx restores the previous one even if `work` unwinds.
-        unsafe { pgrx::PgMemoryContexts::For(self.0).switch_to(|_| work()) }
+        /// pgrx's `switch_to` stays in the context after an error, though unwinding may delete it.
+        struct Previous(Context);
+        impl Drop for Previous {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.make_current();
+            }
+        }
+        let _previous = Previous(Self::current());
+        self.make_current();
+        work()
+    }
+
+    #[inline(always)]
+    fn make_current(self) {
+        // SAFETY: a backend has one thread, and the context is live.
+        unsafe { pg_sys::CurrentMemoryContext = self.0 }
+    }
+}
+
+/// A context of our own, which ends when this is dropped or with its parent.
+pub struct Arena(Context);
+
+impl Arena {
+    /// # Safety
+    /// Nothing that is allocated in the arena is used or dropped after it, and the arena is not after its parent is
+    /// reset.
+    pub unsafe fn under(parent: Context) -> Self {
+        let (smallest, largest) = (pg_sys::ALLOCSET_SMALL_INITSIZE as usize, pg_sys::ALLOCSET_DEFAULT_MAXSIZE as usize);
+        // SAFETY: the parent is live, and the name is static.
+        Self(Context(unsafe {
+            pg_sys::AllocSetContextCreateInternal(parent.0, c"pg_sketch".as_ptr(), 0, smallest, largest)
+        }))
+    }
+
+    /// One that lasts whatever becomes of the transaction.
+    ///
+    /// # Safety
+    /// Nothing that is allocated in the arena is used or dropped after it.
+    pub unsafe fn for_session() -> Self {
+        // SAFETY: by this function's contract. That parent is never reset.
+        unsafe { Self::under(Context(pg_sys::TopMemoryContext)) }
+    }
+
+    #[inline(always)]
+    pub fn memory(&self) -> Context {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn enter<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.0.enter(work)
+    }
+
+    /// # Safety
+    /// Nothing that is in the arena now is used or dropped again.
+    #[inline(always)]
+    pub unsafe fn reset(&self) {
+        let context = self.0.0;
+        // SAFETY: by this function's contract. Most rows allocate nothing, and the test saves them a call.
+        unsafe {
+            if !((*context).isReset && (*context).firstchild.is_null()) {
+                pg_sys::MemoryContextReset(context)
+            }
+        }
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        // SAFETY: by the contract of `under`. It is not the current context, since `enter` has returned or unwound.
+        unsafe { pg_sys::MemoryContextDelete(self.0.0) }
     }
 }
 

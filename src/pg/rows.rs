@@ -6,9 +6,9 @@ use pgrx::pg_sys::{self, Datum};
 use std::ptr::null_mut;
 
 /// Where a set-returning function puts its rows.
-pub struct Rows(Call, *mut pg_sys::Tuplestorestate);
+pub struct Rows<'call>(Call<'call>, *mut pg_sys::Tuplestorestate);
 
-impl Call {
+impl<'call> Call<'call> {
     /// A row of the function's OUT parameters.
     pub fn row<const N: usize>(self, fields: [Option<Datum>; N]) -> Returned {
         // SAFETY: the tuple was just formed.
@@ -16,7 +16,7 @@ impl Call {
     }
 
     /// Starts the result of a set-returning function, which then returns NULL.
-    pub fn rows(self) -> Rows {
+    pub fn rows(self) -> Rows<'call> {
         // SAFETY: the executor gives such a function a ReturnSetInfo, and takes over the store and the descriptor.
         unsafe {
             let result = (*self.raw()).resultinfo.cast::<pg_sys::ReturnSetInfo>();
@@ -26,7 +26,7 @@ impl Call {
                 "a set is not allowed"
             );
             let shape = self.result_shape();
-            Context((*(*result).econtext).ecxt_per_query_memory).enter(|| {
+            Context::from_raw((*(*result).econtext).ecxt_per_query_memory).enter(|| {
                 let is_random = allows(pg_sys::SetFunctionReturnMode::SFRM_Materialize_Random);
                 (*result).returnMode = pg_sys::SetFunctionReturnMode::SFRM_Materialize;
                 (*result).setDesc = pg_sys::CreateTupleDescCopy(shape);
@@ -59,7 +59,7 @@ impl Call {
     }
 }
 
-impl Rows {
+impl Rows<'_> {
     pub fn push<const N: usize>(&mut self, fields: [Option<Datum>; N]) {
         // SAFETY: the store is live for the call, and copies the tuple.
         unsafe { pg_sys::tuplestore_puttuple(self.1, self.0.tuple(fields)) }

@@ -1,15 +1,16 @@
 //! Reading parts of a value that is stored out of line.
 
-use super::memory::Context;
-use pgrx::pg_sys::{self, Datum};
+use super::memory::{Arena, Context};
+use super::varlena::Bytes;
+use pgrx::pg_sys;
 use pgrx::varlena::{varatt_is_1b_e, vardata_1b_e, varlena_to_byte_slice, vartag_external};
 use sketch_core::{Append, Vec};
 use std::ops::Range;
 
-/// A value in a TOAST table. It is valid for the call that it was passed to.
+/// A value in a TOAST table.
 #[derive(Clone, Copy)]
-pub struct Toasted {
-    datum: Datum,
+pub struct Toasted<'a> {
+    pointer: Bytes<'a>,
     /// The table and the value's id, which never stands for other bytes.
     pub id: u64,
     pub len: usize,
@@ -17,12 +18,10 @@ pub struct Toasted {
     pub is_compressed: bool,
 }
 
-impl Toasted {
-    /// # Safety
-    /// `datum` is a varlena.
+impl<'a> Toasted<'a> {
     #[inline(always)]
-    pub unsafe fn of(datum: Datum) -> Option<Self> {
-        let value = datum.cast_mut_ptr::<pg_sys::varlena>();
+    pub fn of(bytes: Bytes<'a>) -> Option<Self> {
+        let value = bytes.datum().cast_mut_ptr::<pg_sys::varlena>();
         // SAFETY: the header and tag say that an unaligned TOAST pointer follows.
         let pointer = unsafe {
             if !varatt_is_1b_e(value) || u32::from(vartag_external(value)) != pg_sys::vartag_external::VARTAG_ONDISK {
@@ -32,7 +31,7 @@ impl Toasted {
         };
         let len = (pointer.va_rawsize as usize).saturating_sub(pg_sys::VARHDRSZ);
         Some(Self {
-            datum,
+            pointer: bytes,
             id: u64::from(pointer.va_toastrelid.to_u32()) << 32 | u64::from(pointer.va_valueid.to_u32()),
             len,
             is_compressed: ((pointer.va_extinfo & pg_sys::VARLENA_EXTSIZE_MASK) as usize) < len,
@@ -40,22 +39,29 @@ impl Toasted {
     }
 
     /// Fetches the whole value into `memory`, a part at a time so that it is held only once.
-    pub fn load(&self, memory: Context) -> &'static [u8] {
+    pub fn load(&self, memory: Context) -> Vec<u8, Context> {
         let step = if self.is_compressed { self.len } else { 128 << 10 };
-        let (mut whole, scratch) = (Vec::with_capacity_in(self.len, memory), Context::current().child());
-        for start in (0..self.len).step_by(step) {
-            whole.append_slice(scratch.enter(|| self.fetch(start..start + step)));
-            scratch.reset();
+        let mut whole = Vec::with_capacity_in(self.len, memory);
+        // SAFETY: each part is copied before the arena is reset.
+        unsafe {
+            let scratch = Arena::under(Context::current());
+            for start in (0..self.len).step_by(step) {
+                whole.append_slice(scratch.enter(|| self.fetch(start..start + step)));
+                scratch.reset();
+            }
         }
-        whole.leak()
+        whole
     }
 
-    /// Fetches into the current context, which the bytes must not outlive.
-    pub fn fetch<'a>(&self, range: Range<usize>) -> &'a [u8] {
+    /// Fetches into the current context.
+    pub fn fetch(&self, range: Range<usize>) -> &'a [u8] {
         // SAFETY: the datum is a TOAST pointer. PostgreSQL trims a range that runs past the end.
         unsafe {
-            let part =
-                pg_sys::pg_detoast_datum_slice(self.datum.cast_mut_ptr(), range.start as i32, range.len() as i32);
+            let part = pg_sys::pg_detoast_datum_slice(
+                self.pointer.datum().cast_mut_ptr(),
+                range.start as i32,
+                range.len() as i32,
+            );
             varlena_to_byte_slice(part)
         }
     }

@@ -1,11 +1,40 @@
 //! Reading and making variable-length values.
 
-use super::call::Call;
 use super::memory::Context;
 use pgrx::pg_sys::{self, Datum};
 use pgrx::varlena::{set_varsize_4b, varlena_to_byte_slice};
-use pgrx::{Array, FromDatum};
 use sketch_core::{Append, Result, Vec};
+use std::marker::PhantomData;
+
+/// A varlena that is detoasted only when it is read.
+#[derive(Clone, Copy)]
+pub struct Bytes<'a>(Datum, PhantomData<&'a [u8]>);
+
+impl<'a> Bytes<'a> {
+    /// # Safety
+    /// `datum` is a varlena, and it and the current context outlive `'a`.
+    #[inline(always)]
+    pub unsafe fn new(datum: Datum) -> Self {
+        Self(datum, PhantomData)
+    }
+
+    #[inline(always)]
+    pub fn datum(self) -> Datum {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn in_place(self) -> Option<&'a [u8]> {
+        // SAFETY: by the contract of `new`.
+        unsafe { in_place(self.0) }
+    }
+
+    #[inline(always)]
+    pub fn lend<R>(self, read: impl FnOnce(&[u8]) -> R) -> R {
+        // SAFETY: by the contract of `new`.
+        unsafe { lend(self.0, read) }
+    }
+}
 
 /// The bytes of a value that is neither compressed nor out of line.
 ///
@@ -82,15 +111,6 @@ pub fn copy_of(bytes: &[u8]) -> Result<Datum> {
         value.append_slice(bytes);
         Ok(())
     })
-}
-
-impl Call {
-    /// Lends `visit` each element of a `text[]` argument that is not NULL.
-    pub fn for_each_text(self, index: usize, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        // SAFETY: the argument is declared as text[], whose elements are varlenas.
-        let array = self.datum(index).and_then(|datum| unsafe { Array::<&[u8]>::from_datum(datum, false) });
-        array.map_or(Ok(()), |array| array.iter().flatten().try_for_each(&mut visit))
-    }
 }
 
 /// The bytes that a value takes in a row, with its header.

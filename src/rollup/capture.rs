@@ -2,12 +2,15 @@
 //! Behind the horizon a bucket cannot be rebuilt, so there the values of a new row are logged too.
 
 use super::layout::Layout;
-use super::relation::{Row, Table};
+use super::relation::{open_checked, open_heap};
 use super::roles::session_is_restoring;
 use super::time::ALL_TIME;
 use crate::pg::error::raise_with;
+use crate::pg::function::Texts;
+use crate::pg::relation::Relation;
+use crate::pg::tuple::Tuple;
 use pgrx::pg_sys::{self, BOOLOID, Datum, Oid, TIMESTAMPTZOID};
-use pgrx::{FromDatum, PgSqlErrorCode, pg_guard};
+use pgrx::{PgSqlErrorCode, pg_guard};
 use sketch_core::Result;
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -62,7 +65,7 @@ impl Watch {
         // SAFETY: it only takes a lock.
         unsafe { pg_sys::LockRelationOid(self.layout.notes, pg_sys::RowExclusiveLock as i32) };
         let mut horizon = ALL_TIME.start;
-        Table::open_checked(self.layout.fence, pg_sys::AccessShareLock, &[TIMESTAMPTZOID]).scan_dirty(|row| {
+        open_checked(self.layout.fence, pg_sys::AccessShareLock, &[TIMESTAMPTZOID]).scan_dirty(|row| {
             horizon = row.get(NonZeroUsize::MIN).map_or(horizon, |seen| horizon.max(seen.value() as i64));
         });
         horizon
@@ -77,14 +80,14 @@ struct Recorder<'a> {
 impl Recorder<'_> {
     /// Returns the row's time if it was logged as late.
     #[inline]
-    fn inserted(&mut self, row: Row) -> Option<i64> {
+    fn inserted(&mut self, row: Tuple) -> Option<i64> {
         let moment = self.layout.moment(row)?;
         self.note(moment);
         (moment < self.memory.horizon).then(|| {
             if session_is_restoring() {
                 self.refuse_restored_row();
             }
-            let late = Table::open_checked(self.layout.late, pg_sys::RowExclusiveLock, &self.layout.types);
+            let late = open_checked(self.layout.late, pg_sys::RowExclusiveLock, &self.layout.types);
             // SAFETY: the log was just checked to have the types of these columns.
             unsafe { late.append(self.layout.columns.iter().map(|&column| row.get(column))) };
             moment
@@ -93,7 +96,7 @@ impl Recorder<'_> {
 
     #[cold]
     fn refuse_restored_row(&self) -> ! {
-        let table = Table::open(self.layout.table, pg_sys::NoLock).name();
+        let table = Relation::locked(self.layout.table).name();
         raise_with(
             PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
             format!("cannot restore rows of \"{table}\" behind the horizon of its rollup, which may count them twice"),
@@ -101,10 +104,10 @@ impl Recorder<'_> {
         )
     }
 
-    fn removed(&mut self, row: Row, is_update: bool) {
+    fn removed(&mut self, row: Tuple, is_update: bool) {
         let Some(moment) = self.layout.moment(row) else { return };
         if is_update && moment < self.memory.horizon {
-            let table = Table::open(self.layout.table, pg_sys::NoLock).name();
+            let table = Relation::locked(self.layout.table).name();
             raise_with(
                 PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
                 format!("cannot update a counted column of \"{table}\" in a row behind the horizon of its rollup"),
@@ -118,7 +121,7 @@ impl Recorder<'_> {
         if self.layout.table == self.layout.source {
             self.append_note(ALL_TIME);
         } else {
-            Table::open(self.layout.table, pg_sys::NoLock).scan_latest(|row| self.removed(row, false));
+            open_heap(self.layout.table, pg_sys::NoLock).scan_latest(|row| self.removed(row, false));
         }
     }
 
@@ -138,7 +141,7 @@ impl Recorder<'_> {
     }
 
     fn append_note(&self, times: Range<i64>) {
-        let notes = Table::open_checked(self.layout.notes, pg_sys::NoLock, &[TIMESTAMPTZOID, TIMESTAMPTZOID, BOOLOID]);
+        let notes = open_checked(self.layout.notes, pg_sys::NoLock, &[TIMESTAMPTZOID, TIMESTAMPTZOID, BOOLOID]);
         // SAFETY: these are the types just checked.
         unsafe { notes.append([times.start.into(), times.end.into(), Datum::from(true)].into_iter().map(Some)) };
     }
@@ -173,7 +176,7 @@ fn record(watch: &Watch, fired: &pg_sys::TriggerData) {
     }
     assert!(fired.tg_event & pg_sys::TRIGGER_EVENT_ROW != 0, "not a row trigger");
     // SAFETY: a row trigger is given a row of its table, and for an UPDATE two.
-    let row = |tuple| unsafe { Row::new(tuple, fired.tg_relation) };
+    let row = |tuple: pg_sys::HeapTuple| unsafe { Tuple::new((*tuple).t_data, (*fired.tg_relation).rd_att) };
     let first = row(fired.tg_trigtuple);
     match operation {
         pg_sys::TRIGGER_EVENT_INSERT => _ = watch.recorder().inserted(first),
@@ -203,14 +206,11 @@ sql_function! {
         Ok(Some(Datum::null()))
     }
 
-    fn capture_table(call) {
-        let table = Oid::from(call.required(0).value() as u32);
-        // SAFETY: the argument is declared as text[].
-        let arguments = unsafe { Vec::<String>::from_datum(call.required(1), false) }.unwrap_or_default();
-        let arguments: Vec<_> = arguments.iter().map(String::as_bytes).collect();
+    fn capture_table(_, table: Oid, arguments: Texts) {
+        let arguments: Vec<_> = arguments.iter().flatten().collect();
         let watch = Watch::new(table, &arguments)?.expect("the table is part of the rollup's source");
         let (mut recorder, mut newest_late) = (watch.recorder(), None);
-        Table::open(table, pg_sys::ShareLock).scan_latest(|row| newest_late = newest_late.max(recorder.inserted(row)));
+        open_heap(table, pg_sys::ShareLock).scan_latest(|row| newest_late = newest_late.max(recorder.inserted(row)));
         Ok(newest_late.map(Datum::from))
     }
 
@@ -219,12 +219,12 @@ sql_function! {
         Ok(Some(Datum::null()))
     }
 
-    fn await_writers(call) {
+    fn await_writers(_, relation: Oid) {
         // SAFETY: it only waits, on the tag of a relation in this database.
         unsafe {
             let tag = pg_sys::LOCKTAG {
                 locktag_field1: pg_sys::MyDatabaseId.to_u32(),
-                locktag_field2: call.required(0).value() as u32,
+                locktag_field2: relation.to_u32(),
                 locktag_type: pg_sys::LockTagType::LOCKTAG_RELATION as u8,
                 locktag_lockmethodid: pg_sys::DEFAULT_LOCKMETHOD as u8,
                 ..Default::default()

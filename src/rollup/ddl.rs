@@ -3,7 +3,7 @@
 use pgrx::is_a;
 use pgrx::pg_sys::{self, AlterTableType, Datum, NodeTag, Oid};
 
-use crate::pg::list::pointers;
+use crate::pg::list::{list_of, pointers};
 
 struct Removal {
     table: *mut pg_sys::RangeVar,
@@ -50,9 +50,8 @@ fn check_removal(table: Oid, parent: Oid, concurrent: bool) {
     let types = [pg_sys::REGCLASSOID, pg_sys::REGCLASSOID, pg_sys::BOOLOID];
     // SAFETY: the function is found by these argument types, and returns void.
     unsafe {
-        let name = [c"sketch_store", c"check_removal"].iter().fold(std::ptr::null_mut(), |name, part| {
-            pg_sys::lappend(name, pg_sys::makeString(part.as_ptr().cast_mut()).cast())
-        });
+        let name =
+            list_of([c"sketch_store", c"check_removal"].map(|part| pg_sys::makeString(part.as_ptr().cast_mut())));
         let function = pg_sys::LookupFuncName(name, types.len() as i32, types.as_ptr(), false);
         pg_sys::OidFunctionCall3Coll(function, Oid::INVALID, table.into(), parent.into(), concurrent.into());
     }

@@ -1,9 +1,11 @@
 //! What a trigger needs to know of a rollup and of one table of its source. It all comes from the system catalogs,
 //! which a writer sees as they are now, however old its snapshot.
 
-use super::relation::{Row, Table};
+use super::relation::refuse;
 use super::time::{TimeZone, finite};
 use crate::pg::memory::Context;
+use crate::pg::relation::Relation;
+use crate::pg::tuple::Tuple;
 use crate::pg::value::ValueHasher;
 use pgrx::pg_sys::{self, Oid};
 use sketch_core::Result;
@@ -66,7 +68,7 @@ impl Layout {
 
     /// `None` for a row that belongs to no bucket.
     #[inline]
-    pub fn moment(&self, row: Row) -> Option<i64> {
+    pub fn moment(&self, row: Tuple) -> Option<i64> {
         let time = row.get(self.columns[0])?.value();
         match self.time_type {
             pg_sys::TIMESTAMPTZOID => finite(time as i64),
@@ -91,11 +93,11 @@ fn stored_relation(rollup: i64, part: &str) -> Option<Oid> {
 
 /// The table, and the numbers of its columns, that a view lists.
 fn viewed_columns(view: Oid) -> (Oid, Vec<i16>) {
-    let view = Table::open(view, pg_sys::AccessShareLock);
+    let view = Relation::open(view, pg_sys::AccessShareLock);
     // SAFETY: the relation is open, and is checked to be a view, whose query is a list of target entries.
     let entries: Vec<_> = unsafe {
-        if (*(*view.raw()).rd_rel).relkind as u8 != pg_sys::RELKIND_VIEW {
-            view.refuse("it is not a view");
+        if view.kind() != pg_sys::RELKIND_VIEW {
+            refuse(&view, "it is not a view");
         }
         let list = (*pg_sys::get_view_query(view.raw())).targetList;
         let entries = crate::pg::list::pointers::<pg_sys::TargetEntry>(list);
@@ -105,13 +107,12 @@ fn viewed_columns(view: Oid) -> (Oid, Vec<i16>) {
         Some(&(source, _)) if entries.iter().all(|&(table, column)| table == source && column > 0) => {
             (source, entries.iter().map(|&(_, column)| column).collect())
         }
-        _ => view.refuse("its query has changed"),
+        _ => refuse(&view, "its query has changed"),
     }
 }
 
 sql_function! {
-    fn holds_enum(call) {
-        let [type_oid, collation] = [0, 1].map(|index| Oid::from(call.required(index).value() as u32));
+    fn holds_enum(_, type_oid: Oid, collation: Oid) {
         Ok(Some(ValueHasher::new(type_oid, collation, Context::current())?.holds_enum().into()))
     }
 }

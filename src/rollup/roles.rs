@@ -2,7 +2,7 @@
 //! `sketch_as_role` as the role in its first argument.
 
 use crate::pg::call::{Call, Returned};
-use crate::pg::error::raise_with;
+use crate::pg::error::{guard, raise_with};
 use crate::pg::{settings, varlena};
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{PgSqlErrorCode, pg_guard};
@@ -111,54 +111,39 @@ fn enter_as_role(call: Call) -> Saved {
     if !unsafe { pg_sys::superuser() } {
         refuse("only a superuser can run a statement as another role");
     }
-    let latest = call.datum(2).is_some_and(|latest| latest.value() != 0);
+    let latest = call.get(2).unwrap_or(false);
+    let role = call.get(0).expect("a role is given");
     if latest {
         // SAFETY: it is popped by `leave`, or by the abort after an error.
         unsafe { pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot()) };
     }
     // An owner counts every row of its table, even under FORCE ROW LEVEL SECURITY.
     let restrictions = pg_sys::SECURITY_RESTRICTED_OPERATION | pg_sys::SECURITY_NOFORCE_RLS;
-    Saved { pushed_snapshot: latest, ..enter(Oid::from(call.required(0).value() as u32), restrictions, Frame::AsRole) }
+    Saved { pushed_snapshot: latest, ..enter(role, restrictions, Frame::AsRole) }
 }
 
-/// PL/pgSQL runs outside pgrx's guard, which would raise its errors anew without their context.
+/// PL/pgSQL runs outside the guard, which would raise its errors anew without their context.
 ///
 /// # Safety
 /// `fcinfo` is the function manager's, and PostgreSQL is the caller.
 unsafe fn delegate(fcinfo: pg_sys::FunctionCallInfo, enter: fn(Call) -> Saved) -> Datum {
-    let mut saved = None;
     // SAFETY: by this function's contract. An error jumps over this frame, which holds nothing to drop.
     unsafe {
-        Call::new(fcinfo).answer(|call| {
-            saved = Some(enter(call));
-            Ok(Some(Datum::null()))
-        });
-        let Some(saved) = saved else { return Datum::null() };
+        let saved = guard(|| enter(Call::new(&fcinfo)));
         let result = (saved.handler)(fcinfo);
-        pg_sys::panic::pgrx_extern_c_guard(|| leave(saved));
+        guard(|| leave(saved));
         result
     }
 }
 
-macro_rules! call_handler {
-    ($name:literal, $enter:ident) => {
-        const _: () = {
-            #[unsafe(export_name = concat!("pg_finfo_", $name))]
-            extern "C" fn info() -> &'static pg_sys::Pg_finfo_record {
-                &pg_sys::Pg_finfo_record { api_version: 1 }
-            }
-
-            #[unsafe(export_name = $name)]
-            unsafe extern "C-unwind" fn entry(fcinfo: pg_sys::FunctionCallInfo) -> Datum {
-                // SAFETY: only PostgreSQL's function manager calls this symbol.
-                unsafe { delegate(fcinfo, $enter) }
-            }
-        };
-    };
-}
-
-call_handler!("pg_sketch_definer_handler", enter_definer);
-call_handler!("pg_sketch_as_role_handler", enter_as_role);
+entry_point!("pg_sketch_definer_handler", |fcinfo| {
+    // SAFETY: only PostgreSQL's function manager calls this symbol.
+    unsafe { delegate(fcinfo, enter_definer) }
+});
+entry_point!("pg_sketch_as_role_handler", |fcinfo| {
+    // SAFETY: only PostgreSQL's function manager calls this symbol.
+    unsafe { delegate(fcinfo, enter_as_role) }
+});
 
 fn function_owner(call: Call) -> Oid {
     // SAFETY: the function that is running has a row in pg_proc, which is released after it is read.

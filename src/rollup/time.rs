@@ -1,11 +1,10 @@
 //! The calendar, over PostgreSQL's time types and zone database.
 
 use crate::pg::call::{Call, Returned};
-use crate::pg::varlena;
-use pgrx::pg_sys::{self, Datum};
+use pgrx::pg_sys::{self, Datum, Interval};
 use sketch_core::calendar::{Stretch, Width, Zone};
 use sketch_core::{Error, Fault, Result};
-use std::cell::Cell;
+use std::cell::{Cell, RefMut};
 use std::ffi::{CStr, CString};
 use std::ops::Range;
 
@@ -99,46 +98,44 @@ struct Recent {
     bucket: Range<i64>,
 }
 
-/// Reads the zone from the last argument.
+impl Recent {
+    fn zone(&self) -> &TimeZone {
+        self.zone.as_ref().expect("recent sets the zone")
+    }
+}
+
 #[inline(always)]
-fn recent(call: Call) -> Result<&'static mut Recent> {
-    let recent = call.cached(|_| {
+fn recent<'call>(call: Call<'call>, name: &[u8]) -> Result<RefMut<'call, Recent>> {
+    let mut recent = call.cached(|_| {
         Ok(Recent { zone_name: [0; 64], zone_name_len: 0, zone: None, interval: (0, 0, 0), bucket: 0..0 })
     })?;
-    // SAFETY: the argument is declared as text.
-    let name = unsafe { varlena::bytes(call.required(call.arity() - 1)) };
     if recent.zone.is_none() || *name != recent.zone_name[..recent.zone_name_len] {
         recent.zone = Some(TimeZone::named(name)?);
-        recent.zone_name_len = name.len().min(recent.zone_name.len());
-        recent.zone_name[..recent.zone_name_len].copy_from_slice(&name[..recent.zone_name_len]);
+        let len = name.len().min(recent.zone_name.len());
+        recent.zone_name[..len].copy_from_slice(&name[..len]);
+        recent.zone_name_len = len;
         recent.bucket = 0..0;
     }
     Ok(recent)
 }
 
-fn zone(call: Call) -> Result<&'static TimeZone> {
-    Ok(recent(call)?.zone.as_ref().expect("recent sets the zone"))
-}
-
 #[inline(always)]
-fn bucket(call: Call) -> Result<Range<i64>> {
-    let (moment, recent) = (call.required(0).value() as i64, recent(call)?);
-    // SAFETY: the argument is declared as interval.
-    let pg_sys::Interval { month, day, time } = unsafe { call.required(1).cast_mut_ptr::<pg_sys::Interval>().read() };
+fn bucket(call: Call, moment: i64, interval: Interval, zone: &[u8]) -> Result<Range<i64>> {
+    let (Interval { month, day, time }, mut recent) = (interval, recent(call, zone)?);
     if recent.interval != (month, day, time) || !recent.bucket.contains(&moment) {
         let width = Width::new(month.into(), i128::from(day) * 86_400_000_000 + i128::from(time))
-            .map_err(|error| naming_interval(error, call.required(1)))?;
-        let zone = recent.zone.as_ref().expect("recent sets the zone");
-        recent.bucket = finite(moment).map_or(moment..moment, |moment| zone.bucket(width, moment));
+            .map_err(|error| naming_interval(error, interval))?;
+        recent.bucket = finite(moment).map_or(moment..moment, |moment| recent.zone().bucket(width, moment));
         recent.interval = (month, day, time);
     }
     Ok(recent.bucket.clone())
 }
 
 #[cold]
-fn naming_interval(error: Error, interval: Datum) -> Error {
+fn naming_interval(error: Error, mut interval: Interval) -> Error {
     // SAFETY: interval_out takes an interval and returns a cstring.
-    let text = unsafe { pgrx::direct_function_call::<&CStr>(pg_sys::interval_out, &[Some(interval)]) };
+    let text =
+        unsafe { pgrx::direct_function_call::<&CStr>(pg_sys::interval_out, &[Some((&raw mut interval).into())]) };
     let message = format!("{}: \"{}\"", error.message, text.unwrap_or_default().to_string_lossy());
     Error::new(error.fault, message).hint(error.hint.clone())
 }
@@ -148,26 +145,26 @@ fn timestamp(value: Option<i64>) -> Returned {
 }
 
 sql_function! {
-    fn bucket_start(call) {
-        timestamp(Some(bucket(call)?.start))
+    fn bucket_start(call, moment: i64, width: Interval, zone: &[u8]) {
+        timestamp(Some(bucket(call, moment, width, zone)?.start))
     }
 
-    fn bucket_end(call) {
-        timestamp(Some(bucket(call)?.end))
+    fn bucket_end(call, moment: i64, width: Interval, zone: &[u8]) {
+        timestamp(Some(bucket(call, moment, width, zone)?.end))
     }
 
-    fn timestamp_instant(call) {
-        let Some(wall_clock) = finite(call.required(0).value() as i64) else { return Ok(call.datum(0)) };
-        timestamp(zone(call)?.timestamp_instant(wall_clock))
+    fn timestamp_instant(call, wall_clock: i64, zone: &[u8]) {
+        let Some(wall_clock) = finite(wall_clock) else { return timestamp(Some(wall_clock)) };
+        timestamp(recent(call, zone)?.zone().timestamp_instant(wall_clock))
     }
 
-    fn date_instant(call) {
-        timestamp(zone(call)?.date_instant(call.required(0).value() as i32))
+    fn date_instant(call, date: i32, zone: &[u8]) {
+        timestamp(recent(call, zone)?.zone().date_instant(date))
     }
 
-    fn wall_clock(call) {
-        let Some(moment) = finite(call.required(0).value() as i64) else { return Ok(call.datum(0)) };
-        let seconds = zone(call)?.wall_clock(moment.div_euclid(MICROSECONDS));
+    fn wall_clock(call, moment: i64, zone: &[u8]) {
+        let Some(moment) = finite(moment) else { return timestamp(Some(moment)) };
+        let seconds = recent(call, zone)?.zone().wall_clock(moment.div_euclid(MICROSECONDS));
         timestamp(Some(match seconds {
             _ if seconds < REPRESENTABLE.start => ALL_TIME.start,
             _ if seconds >= REPRESENTABLE.end => ALL_TIME.end,

@@ -1,6 +1,5 @@
 //! SketchScan as a node of the executor.
 
-use super::heap::next_page;
 use super::job::Job;
 use super::work::Work;
 use crate::pg::error::raise;
@@ -13,14 +12,15 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::null_mut;
 
+pub const NAME: &std::ffi::CStr = c"SketchScan";
+
 /// The executor sees only the first field. Every callback gets a pointer to the whole, from `create`.
 #[repr(C)]
 struct State {
     node: CustomScanState,
     scan: pg_sys::TableScanDesc,
-    /// Holds the work of one pass. A rescan starts it anew, since its bounds may have changed.
-    pass_memory: Context,
-    work: Option<&'static mut Work>,
+    /// One pass. A rescan starts it anew, since its bounds may have changed.
+    work: Option<Work>,
     /// The groups that are still to be handed on.
     ready: Range<usize>,
     is_at_end: bool,
@@ -29,7 +29,7 @@ struct State {
 }
 
 static mut METHODS: pg_sys::CustomExecMethods = pg_sys::CustomExecMethods {
-    CustomName: super::planner::NAME.as_ptr(),
+    CustomName: NAME.as_ptr(),
     BeginCustomScan: Some(begin),
     ExecCustomScan: Some(execute),
     EndCustomScan: Some(end),
@@ -49,16 +49,9 @@ pub unsafe extern "C-unwind" fn create(_plan: *mut pg_sys::CustomScan) -> *mut p
     let mut node = CustomScanState { methods: &raw const METHODS, ..Default::default() };
     node.ss.ps.type_ = pg_sys::NodeTag::T_CustomScanState;
     let memory = Context::current();
-    let state = State {
-        node,
-        scan: null_mut(),
-        pass_memory: memory.child(),
-        work: None,
-        ready: 0..0,
-        is_at_end: false,
-        compiled: Vec::new_in(memory),
-    };
-    (&raw mut *memory.keep(state)).cast()
+    let state =
+        State { node, scan: null_mut(), work: None, ready: 0..0, is_at_end: false, compiled: Vec::new_in(memory) };
+    memory.keep(state).cast()
 }
 
 #[pg_guard]
@@ -98,7 +91,7 @@ unsafe extern "C-unwind" fn next_group(node: *mut pg_sys::ScanState) -> *mut Tup
             *(*slot).tts_isnull.add(column) = value.is_none();
             column += 1;
         };
-        let row_memory = Context((*state.node.ss.ps.ps_ExprContext).ecxt_per_tuple_memory);
+        let row_memory = Context::from_raw((*state.node.ss.ps.ps_ExprContext).ecxt_per_tuple_memory);
         row_memory.enter(|| work.hand_on(group, put)).unwrap_or_else(|error| raise(error));
         pg_sys::ExecStoreVirtualTuple(slot)
     }
@@ -115,45 +108,45 @@ impl State {
                 let flags = ScanOptions::SO_TYPE_SEQSCAN | allowed;
                 self.scan = pg_sys::heap_beginscan(table, (*executor).es_snapshot, 0, null_mut(), null_mut(), flags);
             }
-            let work = match self.work.take() {
-                Some(work) => work,
+            let mut work = match self.work.take() {
+                Some(mut work) => {
+                    work.forget_groups();
+                    work
+                }
                 None => self.start_work(),
             };
-            work.forget_groups();
-            let limit = hash_memory_limit();
-            while work.groups() <= 1 || pg_sys::MemoryContextMemAllocated(work.group_memory.0, false) <= limit {
+            let (limit, memory) = (hash_memory_limit(), work.memory.memory());
+            while work.groups() <= 1 || work.group_bytes() <= limit {
                 pgrx::check_for_interrupts!();
-                self.is_at_end = !next_page(self.scan, &mut work.rows);
-                if self.is_at_end {
+                let taken = work.take_page(self.scan, |bound| self.evaluate(bound, memory));
+                let Some(removed) = taken.unwrap_or_else(|error| raise(error)) else {
+                    self.is_at_end = true;
                     break;
-                }
-                let removed = work.filter(|bound| self.evaluate(bound));
+                };
                 if let Some(instruments) = self.node.ss.ps.instrument.as_mut() {
                     instruments.nfiltered1 += removed as f64;
                 }
-                work.add().unwrap_or_else(|error| raise(error));
             }
             self.ready = 0..work.groups();
             self.work = Some(work);
         }
     }
 
-    unsafe fn start_work(&mut self) -> &'static mut Work {
-        // SAFETY: the plan is the one that the planner read.
+    unsafe fn start_work(&self) -> Work {
+        // SAFETY: the plan is the one that the planner read. The work is kept in this node, whose memory is its parent.
         unsafe {
             let plan = &*self.node.ss.ps.plan.cast::<pg_sys::CustomScan>();
             let job = Job::read(plan.custom_scan_tlist, plan.scan.plan.qual).expect("the planner has read this job");
-            self.pass_memory.keep(Work::new(job, (*self.node.ss.ss_currentRelation).rd_att, self.pass_memory))
+            Work::new(job, (*self.node.ss.ss_currentRelation).rd_att, *self.compiled.allocator())
         }
     }
 
     fn end_work(&mut self) {
         (self.work, self.ready) = (None, 0..0);
-        self.pass_memory.reset();
     }
 
     /// `bound` is an expression of an integer-like type, from this node's plan.
-    unsafe fn evaluate(&mut self, bound: *mut pg_sys::Node) -> Option<i64> {
+    unsafe fn evaluate(&mut self, bound: *mut pg_sys::Node, memory: Context) -> Option<i64> {
         let (node, mut is_null) = (&raw mut self.node.ss.ps, false);
         // SAFETY: the expression is compiled for this node, in memory that lasts as long as it does.
         unsafe {
@@ -164,8 +157,7 @@ impl State {
                 expression
             });
             let (run, context) = ((*expression).evalfunc.expect("the expression is ready"), (*node).ps_ExprContext);
-            let value =
-                self.pass_memory.enter(|| pg_guard_ffi_boundary(|| run(expression, context, &mut is_null))).value();
+            let value = memory.enter(|| pg_guard_ffi_boundary(|| run(expression, context, &mut is_null))).value();
             (!is_null).then(|| match pg_sys::get_typlen(pg_sys::exprType(bound)) {
                 2 => (value as i16).into(),
                 4 => (value as i32).into(),

@@ -1,11 +1,12 @@
 //! The groups that a SketchScan has seen since it last handed them on, each with its count and its sketches.
 
 use super::job::MOST_KEYS;
-use crate::pg::memory::Context;
+use crate::pg::memory::{Arena, Context};
 use sketch_core::Vec;
 use sketch_core::cpu::prefetch;
 use sketch_core::hash::xxh3;
 use sketch_core::hll::Hll;
+use std::mem::ManuallyDrop;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Key {
@@ -44,15 +45,25 @@ const SKETCHES_A_BLOCK: usize = 32;
 pub struct Groups {
     slots: Vec<Slot, Context>,
     slot_of_group: Vec<u32, Context>,
-    sketches: Vec<Vec<Hll<Context>, Context>, Context>,
+    /// They go with `memory` all at once.
+    sketches: ManuallyDrop<Vec<Vec<Hll<Context>, Context>, Context>>,
     precisions: Vec<u8, Context>,
+    /// Holds all of the above, so it is dropped last.
+    memory: Arena,
 }
 
 impl Groups {
     /// Each group has a sketch of each precision.
-    pub fn new(precisions: impl Iterator<Item = u8>, memory: Context) -> Self {
-        let (slots, slot_of_group, sketches) = (Vec::new_in(memory), Vec::new_in(memory), Vec::new_in(memory));
-        let mut groups = Self { slots, slot_of_group, sketches, precisions: Vec::new_in(memory) };
+    ///
+    /// # Safety
+    /// `parent` is not reset while the result is used or dropped.
+    pub unsafe fn new(precisions: impl Iterator<Item = u8>, parent: Context) -> Self {
+        // SAFETY: by this function's contract. What is allocated in it is dropped first.
+        let arena = unsafe { Arena::under(parent) };
+        let memory = arena.memory();
+        let (slots, slot_of_group) = (Vec::new_in(memory), Vec::new_in(memory));
+        let sketches = ManuallyDrop::new(Vec::new_in(memory));
+        let mut groups = Self { slots, slot_of_group, sketches, precisions: Vec::new_in(memory), memory: arena };
         groups.precisions.extend(precisions);
         groups.slots.resize(16, Slot::default());
         groups
@@ -60,6 +71,10 @@ impl Groups {
 
     pub fn len(&self) -> usize {
         self.slot_of_group.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.memory.memory().bytes()
     }
 
     /// Counts a row for each key, and puts its group's number in `groups`.
@@ -98,7 +113,7 @@ impl Groups {
 
     #[inline(never)]
     fn start(&mut self, key: &Key, place: usize) -> u32 {
-        let (group, memory) = (self.len() as u32, *self.slots.allocator());
+        let (group, memory) = (self.len() as u32, self.memory.memory());
         (self.slots[place].key, self.slots[place].group) = (*key, group);
         self.slot_of_group.push(place as u32);
         for &precision in &self.precisions {

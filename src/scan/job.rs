@@ -1,8 +1,7 @@
 //! What a SketchScan must do, read from the expressions that it gives and the conditions that it tests.
 //! The planner reads them to learn whether it can do the work, and the executor to do it.
 
-use super::nodes::downcast;
-use crate::pg::list::pointers;
+use crate::pg::list::{downcast, pointers};
 use pgrx::pg_sys::{self, List, Node, NodeTag, Oid};
 use sketch_core::hll::{UNSET, check_precision};
 use std::ops::RangeInclusive;

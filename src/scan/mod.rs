@@ -7,7 +7,6 @@ mod executor;
 mod groups;
 mod heap;
 mod job;
-mod nodes;
 mod planner;
 mod work;
 

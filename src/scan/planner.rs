@@ -1,9 +1,11 @@
 //! Offers the planner an aggregate over SketchScans wherever its own best way to the rows is to read them all.
 
+use super::executor::{NAME, create};
 use super::job::Job;
-use super::nodes::{downcast, list_of};
-use crate::pg::list::pointers;
+use crate::pg::error::guard;
+use crate::pg::list::{downcast, list_of, pointers};
 use crate::pg::memory::{Context, hash_memory_limit};
+use crate::pg::relation::Relation;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, AggSplit, AggStrategy, List, Node, NodeTag, Path, PathTarget, PlannerInfo, RelOptInfo};
 use std::ffi::c_void;
@@ -21,8 +23,7 @@ static mut PATH_METHODS: pg_sys::CustomPathMethods = pg_sys::CustomPathMethods {
     ReparameterizeCustomPathByChild: None,
 };
 static mut PLAN_METHODS: pg_sys::CustomScanMethods =
-    pg_sys::CustomScanMethods { CustomName: NAME.as_ptr(), CreateCustomScanState: Some(super::executor::create) };
-pub const NAME: &std::ffi::CStr = c"SketchScan";
+    pg_sys::CustomScanMethods { CustomName: NAME.as_ptr(), CreateCustomScanState: Some(create) };
 
 pub fn install() {
     // SAFETY: a backend has one thread, and the methods are static.
@@ -47,7 +48,7 @@ unsafe extern "C-unwind" fn on_upper_paths(
             earlier(root, stage, input, output, extra);
         }
         if stage == pg_sys::UpperRelationKind::UPPERREL_GROUP_AGG && !extra.is_null() {
-            pg_sys::panic::pgrx_extern_c_guard(|| {
+            guard(|| {
                 Aggregation::read(root, input, output, &*extra.cast()).inspect(|aggregation| aggregation.offer_paths());
             });
         }
@@ -101,7 +102,7 @@ impl Aggregation {
                 pg_sys::PVC_INCLUDE_AGGREGATES | pg_sys::PVC_RECURSE_WINDOWFUNCS | pg_sys::PVC_INCLUDE_PLACEHOLDERS;
             for &part in pointers::<Node>(pg_sys::pull_var_clause(wanted.cast(), flags as i32)) {
                 if let Some(aggregate) = downcast::<pg_sys::Aggref>(part, NodeTag::T_Aggref) {
-                    let aggregate = &raw mut *Context::current().keep(*aggregate);
+                    let aggregate = Context::current().keep(*aggregate);
                     pg_sys::mark_partial_aggref(aggregate, AggSplit::AGGSPLIT_INITIAL_SERIAL);
                     pg_sys::add_new_column_to_pathtarget(partial, aggregate.cast());
                 } else if !pg_sys::list_member(keys, part.cast()) {
@@ -184,7 +185,7 @@ impl Aggregation {
                 copy.total_cost *= cost(&after) / cost(before).max(f64::MIN_POSITIVE);
                 copy.rows = after.iter().map(|&child| (*child).rows).sum();
                 let append = pg_sys::AppendPath { path: copy, subpaths: list_of(after), ..*append };
-                return (!before.is_empty()).then(|| (&raw mut *Context::current().keep(append)).cast());
+                return (!before.is_empty()).then(|| Context::current().keep(append).cast());
             }
 
             let table = &*(*path).parent;
@@ -200,7 +201,7 @@ impl Aggregation {
             (copy.type_, copy.pathtype) = (NodeTag::T_CustomPath, NodeTag::T_CustomScan);
             (copy.startup_cost, copy.rows) = (copy.total_cost, copy.rows.min(self.groups));
             let scan = pg_sys::CustomPath { path: copy, methods: &raw const PATH_METHODS, ..Default::default() };
-            Some((&raw mut *Context::current().keep(scan)).cast())
+            Some(Context::current().keep(scan).cast())
         }
     }
 
@@ -222,8 +223,7 @@ impl Aggregation {
         // SAFETY: a sequential scan is of a table that the planner has locked.
         unsafe {
             let entry = &**(*self.root).simple_rte_array.add(table.relid as usize);
-            entry.securityQuals.is_null()
-                && pgrx::PgRelation::open(entry.relid).rd_tableam == pg_sys::GetHeapamTableAmRoutine()
+            entry.securityQuals.is_null() && Relation::locked(entry.relid).is_heap()
         }
     }
 }
@@ -245,7 +245,7 @@ unsafe extern "C-unwind" fn plan(
     clauses: *mut List,
     _children: *mut List,
 ) -> *mut pg_sys::Plan {
-    let scan = Context::current().keep(pg_sys::CustomScan { methods: &raw const PLAN_METHODS, ..Default::default() });
+    let mut scan = pg_sys::CustomScan { methods: &raw const PLAN_METHODS, ..Default::default() };
     scan.scan.plan.type_ = NodeTag::T_CustomScan;
     scan.scan.plan.targetlist = targets;
     // SAFETY: the planner passes the path that `scans_for` made, with its table's clauses.
@@ -261,5 +261,5 @@ unsafe extern "C-unwind" fn plan(
             (*unused).resjunk = true;
         }
     }
-    &raw mut scan.scan.plan
+    Context::current().keep(scan).cast()
 }

@@ -1,12 +1,13 @@
 //! The loop: each page's rows are filtered, put in groups and hashed, one column at a time.
 
 use super::groups::{Groups, Key};
-use super::heap::{Column, Row};
+use super::heap::next_page;
 use super::job::{Condition, Input, Job, Output, passing};
-use crate::pg::memory::Context;
+use crate::pg::memory::{Arena, Context};
+use crate::pg::tuple::Column;
 use crate::pg::value::ValueHasher;
 use crate::pg::varlena;
-use pgrx::pg_sys::{self, Datum};
+use pgrx::pg_sys::{self, Datum, HeapTupleHeader};
 use sketch_core::hash::{Hashed, Identity};
 use sketch_core::{Result, Sketch, Vec};
 use std::ops::RangeInclusive;
@@ -30,27 +31,32 @@ struct Source {
     hasher: Option<ValueHasher>,
 }
 
-/// One pass over a table. All of it lives in `memory`.
+/// One pass over a table.
 pub struct Work {
-    memory: Context,
     outputs: Vec<Output, Context>,
     tests: Vec<(Column, Test), Context>,
     keys: Vec<Column, Context>,
     sources: Vec<Source, Context>,
-    pub rows: Vec<Row, Context>,
+    /// In the page that the scan has pinned, so valid only within `take_page`.
+    rows: Vec<HeapTupleHeader, Context>,
     hashes: Vec<u64, Context>,
     key_of_row: Vec<Key, Context>,
     group_of_row: Vec<u32, Context>,
     /// For what hashing one value allocates.
-    scratch: Context,
-    pub group_memory: Context,
-    groups: &'static mut Groups,
+    scratch: Arena,
+    groups: Groups,
+    /// Holds all of the above, so it is dropped last.
+    pub memory: Arena,
 }
 
 impl Work {
     /// # Safety
-    /// The job is over the open table that `shape` describes, and only that table's rows are put in `rows`.
-    pub unsafe fn new(job: Job, shape: pg_sys::TupleDesc, memory: Context) -> Self {
+    /// The job is over the table that `shape` describes. The table stays open, and `parent` is not reset, while the
+    /// result is used or dropped.
+    pub unsafe fn new(job: Job, shape: pg_sys::TupleDesc, parent: Context) -> Self {
+        // SAFETY: by this function's contract. What is allocated in it is dropped first.
+        let arena = unsafe { Arena::under(parent) };
+        let memory = arena.memory();
         // SAFETY: by this function's contract.
         let column_at = |place| unsafe { Column::new(shape, place, memory) };
         let (mut outputs, mut tests) = (Vec::new_in(memory), Vec::new_in(memory));
@@ -67,10 +73,9 @@ impl Work {
             }
             outputs.push(output);
         }
-        let (scratch, group_memory) = (memory.child(), memory.child());
-        let groups = no_groups(&sources, group_memory);
+        // SAFETY: both are dropped before `memory`, and nothing is kept in `scratch`.
+        let (scratch, groups) = unsafe { (Arena::under(memory), no_groups(&sources, memory)) };
         Self {
-            memory,
             outputs,
             tests,
             keys,
@@ -80,13 +85,33 @@ impl Work {
             key_of_row: Vec::new_in(memory),
             group_of_row: Vec::new_in(memory),
             scratch,
-            group_memory,
             groups,
+            memory: arena,
         }
     }
 
-    /// Drops the rows that fail a condition, and returns how many there were. `evaluate` gives a bound's value.
-    pub fn filter(&mut self, mut evaluate: impl FnMut(*mut pg_sys::Node) -> Option<i64>) -> usize {
+    /// Reads the next page, if there is one, and returns how many of its rows failed a condition.
+    /// `evaluate` gives a bound's value.
+    ///
+    /// # Safety
+    /// `scan` is a live, forward heap scan of this table with no keys, which `evaluate` does not move.
+    pub unsafe fn take_page(
+        &mut self,
+        scan: pg_sys::TableScanDesc,
+        evaluate: impl FnMut(*mut pg_sys::Node) -> Option<i64>,
+    ) -> Result<Option<usize>> {
+        // SAFETY: by this function's contract, which keeps the rows pinned.
+        unsafe {
+            if !next_page(scan, &mut self.rows) {
+                return Ok(None);
+            }
+            let removed = self.filter(evaluate);
+            self.add().map(|()| Some(removed))
+        }
+    }
+
+    /// Drops the rows that fail a condition, and returns how many there were. The rows must be pinned.
+    unsafe fn filter(&mut self, mut evaluate: impl FnMut(*mut pg_sys::Node) -> Option<i64>) -> usize {
         let before = self.rows.len();
         for (column, test) in &mut self.tests {
             if let (&mut Test::Compare { strategy, bound }, false) = (&mut *test, self.rows.is_empty()) {
@@ -97,7 +122,8 @@ impl Work {
             for place in 0..rows.len() {
                 let row = rows[place];
                 rows[kept] = row;
-                kept += usize::from(match (&*test, column.of(row)) {
+                // SAFETY: the row is pinned, and of this table.
+                kept += usize::from(match (&*test, unsafe { column.of(row) }) {
                     (Test::IsNull(wanted), value) => value.is_none() == *wanted,
                     (Test::Within(range), Some(value)) => {
                         (*range.start()..=*range.end()).contains(&(value.value() as i64))
@@ -111,7 +137,8 @@ impl Work {
     }
 
     /// Adds the rows to their groups. Each step runs over all of them, so that their cache misses overlap.
-    pub fn add(&mut self) -> Result<()> {
+    /// The rows must be pinned.
+    unsafe fn add(&mut self) -> Result<()> {
         let Self { keys, sources, rows, hashes, key_of_row, group_of_row, groups, scratch, memory, .. } = self;
         if rows.is_empty() {
             return Ok(());
@@ -123,7 +150,8 @@ impl Work {
             group_of_row.resize(rows.len(), 0);
             for (part, column) in keys.iter().enumerate() {
                 for (&row, key) in rows.iter().zip(&mut *key_of_row) {
-                    key.set(part, column.of(row).map(|value| value.value() as i64));
+                    // SAFETY: the row is pinned, and of this table.
+                    key.set(part, unsafe { column.of(row) }.map(|value| value.value() as i64));
                 }
             }
             groups.count_all(key_of_row, group_of_row);
@@ -132,22 +160,25 @@ impl Work {
         for (which, Source { input, column, hasher }) in sources.iter_mut().enumerate() {
             let hasher = match hasher {
                 Some(hasher) => hasher,
-                None => hasher.insert(ValueHasher::new(input.type_oid, input.collation, *memory)?),
+                None => hasher.insert(ValueHasher::new(input.type_oid, input.collation, memory.memory())?),
             };
             if keys.is_empty() {
                 hashes.resize(rows.len(), 0);
-                let (identity, count) = scratch.enter(|| hash_all(rows, column, hasher, hashes))?;
+                // SAFETY: the rows are pinned, and the column and its hasher are of their table.
+                let (identity, count) = unsafe { hash_all(rows, column, hasher, scratch, hashes)? };
                 groups.sketch(0, which).add_all(identity, &hashes[..count])?;
             } else {
-                scratch.enter(|| {
+                // SAFETY: as above.
+                unsafe {
                     for_each_hash(
                         rows,
                         column,
                         hasher,
+                        scratch,
                         #[inline(always)]
                         |row, value| groups.sketch(group_of_row[row], which).add(value),
-                    )
-                })?;
+                    )?
+                }
             }
         }
         Ok(())
@@ -157,9 +188,13 @@ impl Work {
         self.groups.len()
     }
 
+    pub fn group_bytes(&self) -> usize {
+        self.groups.bytes()
+    }
+
     pub fn forget_groups(&mut self) {
-        self.group_memory.reset();
-        self.groups = no_groups(&self.sources, self.group_memory);
+        // SAFETY: the groups are dropped before `memory`.
+        self.groups = unsafe { no_groups(&self.sources, self.memory.memory()) };
     }
 
     /// Calls `put` with each of a group's outputs, in order: its keys, and the partial states of its aggregates.
@@ -181,52 +216,65 @@ impl Work {
     }
 }
 
-fn no_groups(sources: &[Source], memory: Context) -> &'static mut Groups {
-    memory.keep(Groups::new(sources.iter().map(|source| source.input.precision), memory))
+/// # Safety
+/// As for `Groups::new`.
+unsafe fn no_groups(sources: &[Source], parent: Context) -> Groups {
+    // SAFETY: by this function's contract.
+    unsafe { Groups::new(sources.iter().map(|source| source.input.precision), parent) }
 }
 
 /// Fills the start of `hashes` as `for_each_hash` gives them, and returns their identity and their number.
+///
+/// # Safety
+/// As for `for_each_hash`.
 #[inline(never)]
-fn hash_all(rows: &[Row], column: &Column, hasher: &mut ValueHasher, hashes: &mut [u64]) -> Result<(Identity, usize)> {
+unsafe fn hash_all(
+    rows: &[HeapTupleHeader],
+    column: &Column,
+    hasher: &mut ValueHasher,
+    scratch: &Arena,
+    hashes: &mut [u64],
+) -> Result<(Identity, usize)> {
     let (mut identity, mut count) = (Identity::NONE, 0);
-    for_each_hash(
-        rows,
-        column,
-        hasher,
-        #[inline(always)]
-        |_, value| {
-            hashes[count] = value.hash;
-            count += 1;
-            identity.admit(value.identity)
-        },
-    )?;
+    // SAFETY: by this function's contract.
+    unsafe {
+        for_each_hash(
+            rows,
+            column,
+            hasher,
+            scratch,
+            #[inline(always)]
+            |_, value| {
+                hashes[count] = value.hash;
+                count += 1;
+                identity.admit(value.identity)
+            },
+        )?
+    };
     Ok((identity, count))
 }
 
-/// Calls `add` with the place and the hash of each row's value, other than NULL. It resets the current context.
+/// Calls `add` with the place and the hash of each row's value, other than NULL.
+///
+/// # Safety
+/// The rows are live and of the column's table, the hasher is for its type, and `scratch` holds nothing.
 #[inline(always)]
-fn for_each_hash(
-    rows: &[Row],
+unsafe fn for_each_hash(
+    rows: &[HeapTupleHeader],
     column: &Column,
     hasher: &mut ValueHasher,
+    scratch: &Arena,
     mut add: impl FnMut(usize, Hashed) -> Result<()>,
 ) -> Result<()> {
     for (place, &row) in rows.iter().enumerate() {
-        let Some(value) = column.of(row) else { continue };
-        // SAFETY: the hasher was made for this column's type.
-        match unsafe { hasher.hash_in_place(value) } {
-            Some(hashed) => add(place, hashed)?,
-            None => add(place, hash_and_reset(hasher, value)?)?,
+        // SAFETY: by this function's contract.
+        unsafe {
+            let Some(value) = column.of(row) else { continue };
+            match hasher.hash_in_place(value) {
+                Some(hashed) => add(place, hashed)?,
+                None => add(place, hasher.hash_using(scratch, value)?)?,
+            }
         }
     }
     Ok(())
-}
-
-#[inline(never)]
-fn hash_and_reset(hasher: &mut ValueHasher, value: Datum) -> Result<Hashed> {
-    pgrx::check_for_interrupts!();
-    // SAFETY: as in `for_each_hash`.
-    let hashed = unsafe { hasher.hash(value) };
-    Context::current().reset();
-    hashed
 }

@@ -2,28 +2,35 @@
 //! This does what REFRESH MATERIALIZED VIEW does about that.
 
 use super::heap::Heap;
+use crate::pg::relation::Relation;
 use pgrx::pg_sys::{self, Oid};
 
-sql_function! {
-    fn freeze_refilled(call) {
-        let heap = Heap::open(Oid::from(call.required(0).value() as u32));
+fn was_just_truncated(table: &Relation) -> bool {
+    // SAFETY: it reads the open table and the backend's state.
+    unsafe {
         #[cfg(feature = "pg15")]
-        let truncated_in = heap.table.rd_newRelfilenodeSubid;
+        let truncated_in = (*table.raw()).rd_newRelfilenodeSubid;
         #[cfg(not(feature = "pg15"))]
-        let truncated_in = heap.table.rd_newRelfilelocatorSubid;
+        let truncated_in = (*table.raw()).rd_newRelfilelocatorSubid;
+        truncated_in == pg_sys::GetCurrentSubTransactionId()
+    }
+}
+
+sql_function! {
+    fn freeze_refilled(_, table: Oid) {
+        let heap = Heap::open(table);
         // Only then does a rollback take the frozen rows away.
-        // SAFETY: it reads the backend's state.
-        assert!(truncated_in == unsafe { pg_sys::GetCurrentSubTransactionId() }, "the table was not just truncated");
+        assert!(was_just_truncated(&heap.table), "the table was not just truncated");
 
         let mut items = Vec::new();
-        for block in 0..heap.blocks() {
+        for block in 0..heap.table.pages() {
             pgrx::check_for_interrupts!();
             heap.with_page(block, |page| page.locked(pg_sys::BUFFER_LOCK_EXCLUSIVE, || {
                 page.list(&mut items);
                 items.retain(|item| page.may_be_visible(item));
                 // SAFETY: the page is locked for writing, and its copy has the same rows in the same places.
                 unsafe {
-                    let record = pg_sys::GenericXLogStart(heap.table.as_ptr());
+                    let record = pg_sys::GenericXLogStart(heap.table.raw());
                     let copy = pg_sys::GenericXLogRegisterBuffer(record, page.buffer, 0);
                     for bytes in items.iter().filter_map(|item| item.bytes.as_ref()) {
                         let row = copy.add(bytes.start).cast::<pg_sys::HeapTupleHeaderData>();

@@ -1,17 +1,18 @@
 //! The pages of a heap, read with no trust in their line pointers.
 
+use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Buffer};
-use pgrx::{PgRelation, PgSqlErrorCode};
 use std::ops::Range;
 
 use crate::pg::error::raise_with;
+use crate::pg::relation::Relation;
 
 const PAGE_BYTES: usize = pg_sys::BLCKSZ as usize;
 const PAGE_HEADER_BYTES: usize = 24;
 const ROW_HEADER_BYTES: usize = 23;
 
 pub struct Heap {
-    pub table: PgRelation,
+    pub table: Relation,
     strategy: pg_sys::BufferAccessStrategy,
 }
 
@@ -33,29 +34,16 @@ pub struct Page<'a> {
 
 impl Heap {
     pub fn open(oid: pg_sys::Oid) -> Self {
-        // SAFETY: opening raises an error for any other OID. The rest reads the open relation and the backend's state.
-        unsafe {
-            pg_sys::LockRelationOid(oid, pg_sys::AccessShareLock as i32);
-            let table = PgRelation::with_lock(oid, pg_sys::NoLock as i32);
-            if table.rd_tableam != pg_sys::GetHeapamTableAmRoutine() {
-                raise_with(
-                    PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE,
-                    format!("cannot scrub \"{}\", which is not stored as a heap", table.name()),
-                    "Check its values in a query, with sketch_verify(column::bytea).",
-                );
-            }
-            Self { table, strategy: pg_sys::GetAccessStrategy(pg_sys::BufferAccessStrategyType::BAS_BULKREAD) }
+        let table = Relation::open(oid, pg_sys::AccessShareLock);
+        if !table.is_heap() {
+            raise_with(
+                PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE,
+                format!("cannot scrub \"{}\", which is not stored as a heap", table.name()),
+                "Check its values in a query, with sketch_verify(column::bytea).",
+            );
         }
-    }
-
-    pub fn blocks(&self) -> u32 {
-        // SAFETY: the table is open.
-        unsafe { pg_sys::RelationGetNumberOfBlocksInFork(self.table.as_ptr(), pg_sys::ForkNumber::MAIN_FORKNUM) }
-    }
-
-    pub fn toast_table(&self) -> pg_sys::Oid {
-        // SAFETY: an open table has its pg_class row.
-        unsafe { (*self.table.rd_rel).reltoastrelid }
+        // SAFETY: it only allocates.
+        Self { table, strategy: unsafe { pg_sys::GetAccessStrategy(pg_sys::BufferAccessStrategyType::BAS_BULKREAD) } }
     }
 
     /// Lends a page to `read`. After an error, the abort releases it.
@@ -63,7 +51,7 @@ impl Heap {
         let (fork, mode) = (pg_sys::ForkNumber::MAIN_FORKNUM, pg_sys::ReadBufferMode::RBM_NORMAL);
         // SAFETY: the table is open, and `R` cannot borrow the page.
         unsafe {
-            let buffer = pg_sys::ReadBufferExtended(self.table.as_ptr(), fork, block, mode, self.strategy);
+            let buffer = pg_sys::ReadBufferExtended(self.table.raw(), fork, block, mode, self.strategy);
             let result = read(&Page { heap: self, block, buffer, start: pg_sys::BufferGetPage(buffer).cast() });
             pg_sys::ReleaseBuffer(buffer);
             result
@@ -115,7 +103,7 @@ impl Page<'_> {
             let mut row = pg_sys::HeapTupleData {
                 t_len: bytes.len() as u32,
                 t_self: self.row_id(item.number),
-                t_tableOid: self.heap.table.rd_id,
+                t_tableOid: self.heap.table.oid(),
                 t_data: self.start.add(bytes.start).cast(),
             };
             pg_sys::HeapTupleSatisfiesVisibility(&mut row, pg_sys::GetActiveSnapshot(), self.buffer)

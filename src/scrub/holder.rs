@@ -1,7 +1,8 @@
 //! Where the sketches lie in a value of some type: under domains, and inside arrays and rows.
 
-use super::layout::{self, Varlena, Width, broken};
+use super::layout::{self, Varlena, broken};
 use crate::pg::memory::Context;
+use crate::pg::tuple::Width;
 use crate::pg::varlena;
 use pgrx::PgTupleDesc;
 use pgrx::pg_sys::{self, Oid};

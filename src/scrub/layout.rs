@@ -1,6 +1,7 @@
 //! PostgreSQL's rows, arrays and varlenas as plain bytes. Its own readers trust every length, and so can crash.
 //! A row or an array is given here without its first four bytes, as a varlena's content is.
 
+use crate::pg::tuple::{Width, align};
 use pgrx::pg_sys;
 use sketch_core::{Error, Fault};
 
@@ -14,12 +15,6 @@ pub fn broken(problem: impl Into<String>) -> Error {
 
 fn word(bytes: &[u8], offset: usize) -> Option<usize> {
     Some(u32::from_le_bytes(*bytes.get(offset..)?.first_chunk()?) as usize)
-}
-
-/// `alignment` is a power of two.
-#[inline(always)]
-fn align(offset: usize, alignment: usize) -> usize {
-    (offset + alignment - 1) & !(alignment - 1)
 }
 
 /// A varlena, with its header, that lies within what holds it.
@@ -64,25 +59,6 @@ impl<'a> Varlena<'a> {
         let [whole, stored, _, table] = [0, 4, 8, 12].map(|offset| word(pointer, offset).unwrap_or(0));
         let stored = stored & pg_sys::VARLENA_EXTSIZE_MASK as usize;
         table != 0 && table == toast_table.to_u32() as usize && stored >= 4 && stored + HEADER_BYTES <= whole
-    }
-}
-
-/// How a column's values are laid out. A length of -1 is a varlena's.
-#[derive(Clone, Copy)]
-pub struct Width {
-    pub len: i16,
-    pub alignment: usize,
-}
-
-impl Width {
-    pub fn new(len: i16, alignment: std::ffi::c_char) -> Self {
-        let alignment = match alignment as u8 {
-            b'c' => 1,
-            b's' => 2,
-            b'i' => 4,
-            _ => pg_sys::ALIGNOF_DOUBLE as usize,
-        };
-        Self { len, alignment }
     }
 }
 

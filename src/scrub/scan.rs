@@ -7,8 +7,8 @@ use super::layout::{self, Derailed, Varlena, broken};
 use super::pointers::Pointers;
 use super::value::describe;
 use crate::pg::attempt::attempt;
-use crate::pg::call::{Call, Returned, float8};
-use crate::pg::memory::Context;
+use crate::pg::call::{Call, Returned};
+use crate::pg::memory::{Arena, Context};
 use crate::pg::rows::Rows;
 use crate::pg::varlena;
 use pgrx::pg_sys::{self, Datum, Oid};
@@ -57,16 +57,17 @@ impl Finding {
     }
 }
 
-struct Scan {
+struct Scan<'a> {
     heap: Heap,
     columns: Columns,
     toast_table: Oid,
-    scratch: Context,
+    /// The current context throughout.
+    scratch: &'a Arena,
     /// The TOAST values that are known to have several pointers.
     shared: HashSet<u32>,
 }
 
-impl Scan {
+impl Scan<'_> {
     #[inline(always)]
     fn is_shared(&self, value: Varlena) -> bool {
         value.toast_id().is_some_and(|id| self.shared.contains(&id))
@@ -121,7 +122,8 @@ impl Scan {
                     (_, Some((_, row))) => self.examine_row(row, &mut values, toast_ids),
                 };
                 findings.into_iter().for_each(|it| it.report(page.row_id(item.number), row.map(|row| row.0), rows));
-                self.scratch.reset();
+                // SAFETY: it holds only what the row's findings did, and `rows` has copied those.
+                unsafe { self.scratch.reset() };
             }
             values
         })
@@ -196,29 +198,32 @@ impl Scan {
                 next += 1;
                 reached(next);
             }
-            self.scratch.reset();
+            // SAFETY: all that outlasts a batch is in `rows` or on Rust's heap.
+            unsafe { self.scratch.reset() };
         }
         (values, pointers.shared)
     }
 }
 
-/// Gives the call's rows to `work`, if the table in its first argument can hold a sketch.
-fn with_scan(call: Call, work: impl FnOnce(&mut Scan, &mut Rows)) -> Returned {
-    let (heap, mut rows) = (Heap::open(Oid::from(call.required(0).value() as u32)), call.rows());
-    let columns = Columns::of(&heap.table.tuple_desc());
+/// Gives the call's rows to `work`, if the table can hold a sketch.
+fn with_scan(call: Call, table: Oid, work: impl FnOnce(&mut Scan, &mut Rows)) -> Returned {
+    let (heap, mut rows) = (Heap::open(table), call.rows());
+    let columns = Columns::of(&heap.table.columns());
     if let Some(columns) = columns {
-        let scratch = Context::current().child();
-        let mut scan = Scan { toast_table: heap.toast_table(), heap, columns, scratch, shared: HashSet::new() };
+        // SAFETY: `work` leaves its results in `rows`, which copies them.
+        let scratch = &unsafe { Arena::under(Context::current()) };
+        let mut scan =
+            Scan { toast_table: heap.table.class().reltoastrelid, heap, columns, scratch, shared: HashSet::new() };
         scratch.enter(|| work(&mut scan, &mut rows));
     }
     Ok(None)
 }
 
 sql_function! {
-    fn scan_table(call) {
-        let period = call.datum(1).and_then(|seconds| Duration::try_from_secs_f64(float8(seconds).max(0.0)).ok());
-        with_scan(call, |scan, rows| {
-            let (name, total, mut reported) = (scan.heap.table.name().to_owned(), scan.heap.blocks(), Instant::now());
+    fn scan_table(call, table: Oid, progress_seconds: Option<f64>) {
+        let period = progress_seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
+        with_scan(call, table, |scan, rows| {
+            let (name, total, mut reported) = (scan.heap.table.name(), scan.heap.table.pages(), Instant::now());
             let mut reached = |done| {
                 if period.is_some_and(|period| reported.elapsed() >= period) {
                     notice!("scrubbing \"{name}\": {done} of {total} blocks");
@@ -238,17 +243,16 @@ sql_function! {
         })
     }
 
-    fn scan_row(call) {
-        // SAFETY: the argument is declared as tid.
-        let (block, number) = pgrx::itemptr::item_pointer_get_both(unsafe { *call.required(1).cast_mut_ptr() });
-        with_scan(call, |scan, rows| {
-            if block < scan.heap.blocks() {
+    fn scan_row(call, table: Oid, row: pg_sys::ItemPointerData) {
+        let (block, number) = pgrx::itemptr::item_pointer_get_both(row);
+        with_scan(call, table, |scan, rows| {
+            if block < scan.heap.table.pages() {
                 scan.examine(block, Some(number), rows, &mut Vec::new());
             }
         })
     }
 
-    fn holds_sketches(call) {
-        Ok(Some(Holder::of(Oid::from(call.required(0).value() as u32)).is_some().into()))
+    fn holds_sketches(_, type_oid: Oid) {
+        Ok(Some(Holder::of(type_oid).is_some().into()))
     }
 }

@@ -2,9 +2,10 @@
 
 use super::holder::Holder;
 use super::layout::broken;
+use crate::pg::any::Any;
 use crate::pg::attempt::attempt;
 use crate::pg::memory::Context;
-use crate::pg::varlena;
+use crate::pg::varlena::Bytes;
 use pgrx::IntoDatum;
 use pgrx::pg_sys::Datum;
 use sketch_core::verify::{self, Likeness};
@@ -22,10 +23,9 @@ pub fn describe(error: &Error) -> [Option<Datum>; 5] {
 }
 
 sql_function! {
-    fn verify(call) {
-        let check = || call.with_bytes(0, |bytes| verify::acceptable(bytes, Context::current()));
-        // SAFETY: the argument is declared as bytea.
-        let verdict = match unsafe { varlena::in_place(call.required(0)) } {
+    fn verify(call, bytes: Bytes) {
+        let check = || bytes.lend(|bytes| verify::acceptable(bytes, Context::current()));
+        let verdict = match bytes.in_place() {
             Some(_) => check(),
             None => attempt(check).map_err(broken).flatten(),
         };
@@ -33,17 +33,18 @@ sql_function! {
         call.row([verdict.is_ok().into_datum(), failure, page, detail])
     }
 
-    fn likeness(call) {
-        let holder = Holder::of(call.arg_type(1));
+    fn likeness(_, damaged: Any, whole: Any) {
+        let holder = Holder::of(whole.type_oid());
         let holder = holder.ok_or_else(|| Error::new(Fault::BadParameter, "the copy's type holds no sketch"))?;
-        let verdict = call.with_bytes(1, |whole| {
+        let Some(whole) = whole.bytes() else { return Ok(None) };
+        let verdict = whole.lend(|whole| {
             holder.check(whole)?;
-            call.with_bytes(0, |damaged| Ok(holder.likeness(damaged, whole)))
+            Ok(damaged.bytes().map(|damaged| damaged.lend(|damaged| holder.likeness(damaged, whole))))
         })?;
-        Ok(verdict.and_then(|verdict| match verdict.unwrap_or(Likeness::Unknown) {
+        Ok(match verdict.unwrap_or(Likeness::Unknown) {
             Likeness::Same => "same".into_datum(),
             Likeness::Unknown => "unknown".into_datum(),
             Likeness::Different => "different".into_datum(),
-        }))
+        })
     }
 }

@@ -1,8 +1,10 @@
 //! The SQL functions of `bloom`, other than the probe.
 
 use super::generic::{SqlSketch, aggregated, with_stored};
-use crate::pg::call::{Call, float8};
+use crate::pg::any::Any;
+use crate::pg::call::Call;
 use crate::pg::memory::Context;
+use crate::pg::varlena::Bytes;
 use pgrx::IntoDatum;
 use sketch_core::Result;
 use sketch_core::bloom::{self, DEFAULT_CAPACITY, DEFAULT_FP_RATE, Fill, Parameters};
@@ -11,8 +13,8 @@ type Bloom = bloom::Bloom<Context>;
 
 #[inline(always)]
 fn asked(call: Call, first: usize) -> Result<(f64, f64)> {
-    let capacity = call.parameter(first, "capacity")?.map_or(DEFAULT_CAPACITY, float8);
-    Ok((capacity, call.parameter(first + 1, "fp_rate")?.map_or(DEFAULT_FP_RATE, float8)))
+    let capacity = call.parameter(first, "capacity")?.unwrap_or(DEFAULT_CAPACITY);
+    Ok((capacity, call.parameter(first + 1, "fp_rate")?.unwrap_or(DEFAULT_FP_RATE)))
 }
 
 impl SqlSketch for Bloom {
@@ -30,8 +32,8 @@ impl SqlSketch for Bloom {
     }
 
     #[inline(always)]
-    fn add_argument(&mut self, call: Call, _: usize) -> Result<bool> {
-        call.hashed(1)?.map_or(Ok(false), |value| self.add(value).map(|()| true))
+    fn add_argument(&mut self, value: Any, _: Call, _: usize) -> Result<bool> {
+        value.hashed()?.map_or(Ok(false), |value| self.add(value).map(|()| true))
     }
 }
 
@@ -51,15 +53,15 @@ sketch_functions! { Bloom:
 }
 
 sql_function! {
-    fn bloom_estimate(call) {
-        Ok(with_stored(call, 0, Fill::of::<Context>)?.map(Fill::estimate).into_datum())
+    fn bloom_estimate(_, sketch: Bytes) {
+        Ok(with_stored(sketch, Fill::of::<Context>)?.estimate().into_datum())
     }
 
-    fn bloom_fp_rate(call) {
-        Ok(with_stored(call, 0, Fill::of::<Context>)?.map(|fill| fill.fp_rate).into_datum())
+    fn bloom_fp_rate(_, sketch: Bytes) {
+        Ok(with_stored(sketch, Fill::of::<Context>)?.fp_rate.into_datum())
     }
 
-    fn bloom_finish_estimate(call) {
-        Ok(aggregated::<Bloom>(call).fill()?.estimate().into_datum())
+    fn bloom_finish_estimate(_, state: Option<&mut Bloom>) {
+        Ok(aggregated(state, Bloom::fill)?.estimate().into_datum())
     }
 }

@@ -1,23 +1,23 @@
 //! Comparing and hashing sketches by their bytes, for `=`, DISTINCT, GROUP BY and ORDER BY.
 
 use super::generic::with_stored;
-use crate::pg::call::{Call, Returned};
+use crate::pg::call::Returned;
+use crate::pg::varlena::Bytes;
 use pgrx::IntoDatum;
 use sketch_core::hash::xxh3;
 use std::cmp::Ordering;
 
-fn compare<R: IntoDatum>(call: Call, answer: fn(Ordering) -> R) -> Returned {
-    let ordering = with_stored(call, 0, |first| with_stored(call, 1, |second| Ok(first.bytes.cmp(second.bytes))))?;
-    Ok(ordering.flatten().map(answer).into_datum())
+fn compare<R: IntoDatum>(a: Bytes, b: Bytes, answer: fn(Ordering) -> R) -> Returned {
+    Ok(answer(with_stored(a, |a| with_stored(b, |b| Ok(a.bytes.cmp(b.bytes))))?).into_datum())
 }
 
 sql_function! {
-    fn eq(call) { compare(call, Ordering::is_eq) }
-    fn ne(call) { compare(call, Ordering::is_ne) }
-    fn lt(call) { compare(call, Ordering::is_lt) }
-    fn le(call) { compare(call, Ordering::is_le) }
-    fn gt(call) { compare(call, Ordering::is_gt) }
-    fn ge(call) { compare(call, Ordering::is_ge) }
-    fn cmp(call) { compare(call, |ordering| ordering as i32) }
-    fn hashcode(call) { Ok(with_stored(call, 0, |stored| Ok(xxh3(stored.bytes) as i32))?.into_datum()) }
+    fn eq(_, a: Bytes, b: Bytes) { compare(a, b, Ordering::is_eq) }
+    fn ne(_, a: Bytes, b: Bytes) { compare(a, b, Ordering::is_ne) }
+    fn lt(_, a: Bytes, b: Bytes) { compare(a, b, Ordering::is_lt) }
+    fn le(_, a: Bytes, b: Bytes) { compare(a, b, Ordering::is_le) }
+    fn gt(_, a: Bytes, b: Bytes) { compare(a, b, Ordering::is_gt) }
+    fn ge(_, a: Bytes, b: Bytes) { compare(a, b, Ordering::is_ge) }
+    fn cmp(_, a: Bytes, b: Bytes) { compare(a, b, |ordering| ordering as i32) }
+    fn hashcode(_, sketch: Bytes) { Ok(with_stored(sketch, |stored| Ok(xxh3(stored.bytes) as i32))?.into_datum()) }
 }

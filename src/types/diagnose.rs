@@ -1,8 +1,10 @@
 //! What reconciliation and diagnosis ask of values and sketches.
 
 use super::generic::with_stored;
+use crate::pg::any::Any;
 use crate::pg::call::pointer;
 use crate::pg::memory::Context;
+use crate::pg::varlena::Bytes;
 use pgrx::IntoDatum;
 use sketch_core::exact::ExactSet;
 use sketch_core::hll::Summary;
@@ -21,25 +23,24 @@ fn out_of_room() -> Error {
 }
 
 sql_function! {
-    fn exact_count_step(call) {
-        let state = call.state_or(|memory| Ok(ExactCount { values: ExactSet::new(memory), memory }))?;
+    fn exact_count_step(call, state: Option<&mut ExactCount>, value: Any) {
+        let state = call.state_or(state, |memory| Ok(ExactCount { values: ExactSet::new(memory), memory }))?;
         let memory = state.memory;
-        match call.canonical(1)? {
-            Some(value) if !state.values.insert(value, |bytes| memory.has_hash_room(bytes)) => Err(out_of_room()),
+        match value.with_canonical(|value| state.values.insert(value, |bytes| memory.has_hash_room(bytes)))? {
+            Some(false) => Err(out_of_room()),
             _ => pointer(state),
         }
     }
 
-    fn exact_count_finish(call) {
-        Ok(call.state::<ExactCount>(0).map_or(0, |state| state.values.count() as i64).into_datum())
+    fn exact_count_finish(_, state: Option<&mut ExactCount>) {
+        Ok(state.map_or(0, |state| state.values.count() as i64).into_datum())
     }
 
-    fn hll_is_plausible(call) {
-        Ok(with_stored(call, 0, |stored| Ok(Summary::of(stored, Context::current())?.is_plausible()))?.into_datum())
+    fn hll_is_plausible(_, sketch: Bytes) {
+        Ok(with_stored(sketch, |stored| Summary::of(stored, Context::current()))?.is_plausible().into_datum())
     }
 
-    fn topk_agree(call) {
-        let agrees = with_stored(call, 0, |first| with_stored(call, 1, |second| agree(first, second, Context::current())))?;
-        Ok(agrees.flatten().into_datum())
+    fn topk_agree(_, a: Bytes, b: Bytes) {
+        Ok(with_stored(a, |a| with_stored(b, |b| agree(a, b, Context::current())))?.into_datum())
     }
 }

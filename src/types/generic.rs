@@ -1,10 +1,14 @@
 //! The functions and aggregates that every sketch type has.
 
-use crate::pg::call::{Call, Returned, pointer};
+use crate::pg::any::Any;
+use crate::pg::call::{Call, Returned, boxed, pointer};
+use crate::pg::function::Message;
 use crate::pg::memory::Context;
-use crate::pg::varlena;
+use crate::pg::varlena::{self, Bytes};
+use pgrx::pg_sys::Oid;
 use sketch_core::envelope::Stored;
 use sketch_core::{Error, Fault, Result, Sketch};
+use std::ffi::CStr;
 
 /// What a type adds to its algorithm to be used from SQL.
 pub trait SqlSketch: Sketch<Context> + 'static {
@@ -17,8 +21,8 @@ pub trait SqlSketch: Sketch<Context> + 'static {
     /// Whether this sketch has the parameters that start at argument `first`.
     fn has_parameters(&self, call: Call, first: usize) -> Result<bool>;
 
-    /// Adds the value that is the second argument, with its weight if the type has one. Returns whether there was one.
-    fn add_argument(&mut self, call: Call, weight_at: usize) -> Result<bool>;
+    /// Adds a value, with the weight at argument `weight_at` if the type has one. Returns whether there was a value.
+    fn add_argument(&mut self, value: Any, call: Call, weight_at: usize) -> Result<bool>;
 
     /// Makes a checked value from bytes that come from outside, for a column with this type modifier.
     fn accept(bytes: &[u8], _typmod: i32) -> Returned {
@@ -30,99 +34,97 @@ pub trait SqlSketch: Sketch<Context> + 'static {
 /// Exports the generic functions for one type, under the given names.
 macro_rules! sketch_functions {
     ($sketch:ty: $($name:ident = $generic:ident,)*) => {
-        sql_function! { $(fn $name(call) { $crate::types::generic::$generic::<$sketch>(call) })* }
+        sql_function! { $($name = $crate::types::generic::$generic::<$sketch>;)* }
     };
 }
 
-/// Lends a sketch argument, checked, to `read`, unless it is NULL.
+/// Lends a sketch, checked, to `read`.
 #[inline(always)]
-pub fn with_stored<R>(call: Call, index: usize, read: impl FnOnce(&Stored) -> Result<R>) -> Result<Option<R>> {
-    call.with_bytes(index, |bytes| read(&Stored::open::<Context>(bytes)?))
+pub fn with_stored<R>(sketch: Bytes, read: impl FnOnce(&Stored) -> Result<R>) -> Result<R> {
+    sketch.lend(|bytes| read(&Stored::open::<Context>(bytes)?))
 }
 
-pub fn decoded<S: SqlSketch>(call: Call, index: usize) -> Result<Option<S>> {
-    call.with_bytes(index, |bytes| S::decode(bytes, Context::current()))
+pub fn decoded<S: SqlSketch>(sketch: Bytes) -> Result<S> {
+    sketch.lend(|bytes| S::decode(bytes, Context::current()))
 }
 
 pub fn encoded(sketch: &mut impl SqlSketch) -> Returned {
     varlena::build(|out| sketch.encode(out)).map(Some)
 }
 
-fn typmod(call: Call) -> i32 {
-    call.datum(2).map_or(-1, |typmod| typmod.value() as i32)
+pub fn input<S: SqlSketch>(_: Call, text: &CStr, _: Option<Oid>, typmod: Option<i32>) -> Returned {
+    S::accept(&super::io::from_hex(text)?, typmod.unwrap_or(-1))
 }
 
-pub fn input<S: SqlSketch>(call: Call) -> Returned {
-    S::accept(&super::io::from_hex(call.cstring(0))?, typmod(call))
+pub fn receive<S: SqlSketch>(_: Call, message: Message, _: Option<Oid>, typmod: Option<i32>) -> Returned {
+    S::accept(message.0, typmod.unwrap_or(-1))
 }
 
-pub fn receive<S: SqlSketch>(call: Call) -> Returned {
-    S::accept(call.received(), typmod(call))
-}
-
-pub fn from_bytea<S: SqlSketch>(call: Call) -> Returned {
-    Ok(call.with_bytes(0, |bytes| S::accept(bytes, -1))?.flatten())
+pub fn from_bytea<S: SqlSketch>(_: Call, bytes: Bytes) -> Returned {
+    bytes.lend(|bytes| S::accept(bytes, -1))
 }
 
 pub fn empty<S: SqlSketch>(call: Call) -> Returned {
     encoded(&mut S::with_parameters(call, 0, Context::current())?)
 }
 
-pub fn add<S: SqlSketch>(call: Call) -> Returned {
-    let mut sketch = match decoded::<S>(call, 0)? {
-        Some(sketch) => sketch,
-        None => S::with_parameters(call, call.arity(), Context::current())?,
-    };
-    if sketch.add_argument(call, 2)? { encoded(&mut sketch) } else { Ok(call.datum(0)) }
+pub fn add<S: SqlSketch>(call: Call, stored: Option<Bytes>, value: Any) -> Returned {
+    let mut sketch = stored.map_or_else(|| S::with_parameters(call, call.arity(), Context::current()), decoded)?;
+    if sketch.add_argument(value, call, 2)? { encoded(&mut sketch) } else { Ok(stored.map(Bytes::datum)) }
 }
 
-pub fn merge<S: SqlSketch>(call: Call) -> Returned {
+pub fn merge<S: SqlSketch>(_: Call, first: Option<Bytes>, second: Option<Bytes>) -> Returned {
     let mut merged = S::unset(Context::current());
-    let first = with_stored(call, 0, |stored| merged.merge_stored(stored))?;
-    let second = with_stored(call, 1, |stored| merged.merge_stored(stored))?;
+    for part in [first, second].into_iter().flatten() {
+        with_stored(part, |stored| merged.merge_stored(stored))?;
+    }
     if first.or(second).is_some() { encoded(&mut merged) } else { Ok(None) }
 }
 
 #[inline(always)]
-pub fn add_step<S: SqlSketch>(call: Call) -> Returned {
-    let sketch = call.state_or(move |memory| S::with_parameters(call, 2, memory))?;
+pub fn add_step<S: SqlSketch>(call: Call, state: Option<&mut S>, value: Any) -> Returned {
+    let sketch = call.state_or(state, move |memory| S::with_parameters(call, 2, memory))?;
     if call.arity() > 2 && !sketch.has_parameters(call, 2)? {
         return Err(parameters_vary());
     }
-    sketch.add_argument(call, 2 + S::PARAMETERS)?;
+    sketch.add_argument(value, call, 2 + S::PARAMETERS)?;
     pointer(sketch)
 }
 
-pub fn merge_step<S: SqlSketch>(call: Call) -> Returned {
-    let sketch = call.state_or(|memory| Ok(S::unset(memory)))?;
-    with_stored(call, 1, |stored| sketch.merge_stored(stored))?;
+pub fn merge_step<S: SqlSketch>(call: Call, state: Option<&mut S>, part: Option<Bytes>) -> Returned {
+    let sketch = call.state_or(state, |memory| Ok(S::unset(memory)))?;
+    if let Some(part) = part {
+        with_stored(part, |stored| sketch.merge_stored(stored))?;
+    }
     pointer(sketch)
 }
 
-pub fn combine<S: SqlSketch>(call: Call) -> Returned {
+pub fn combine<S: SqlSketch>(call: Call, state: Option<&mut S>, part: Option<&mut S>) -> Returned {
     // The second state lives in short-lived memory, so even the first one is merged, not adopted.
-    let Some(part) = call.state::<S>(1) else { return Ok(call.datum(0)) };
-    let sketch = call.state_or(|memory| Ok(S::unset(memory)))?;
+    let Some(part) = part else { return state.map_or(Ok(None), pointer) };
+    let sketch = call.state_or(state, |memory| Ok(S::unset(memory)))?;
     sketch.merge(part)?;
     pointer(sketch)
 }
 
-pub fn serialize<S: SqlSketch>(call: Call) -> Returned {
-    call.state::<S>(0).map(|sketch| varlena::build(|out| sketch.encode_partial(out))).transpose()
+pub fn serialize<S: SqlSketch>(_: Call, sketch: &mut S) -> Returned {
+    varlena::build(|out| sketch.encode_partial(out)).map(Some)
 }
 
-pub fn deserialize<S: SqlSketch>(call: Call) -> Returned {
-    let memory = Context::current();
-    call.with_bytes(0, |bytes| S::decode_partial(bytes, memory))?.map_or(Ok(None), |part| pointer(memory.keep(part)))
+pub fn deserialize<S: SqlSketch>(_: Call, part: Bytes) -> Returned {
+    boxed(part.lend(|bytes| S::decode_partial(bytes, Context::current()))?)
 }
 
-/// An aggregate's sketch. One that saw no rows has no state.
-pub fn aggregated<S: SqlSketch>(call: Call) -> &'static mut S {
-    call.state(0).unwrap_or_else(|| Context::current().keep(S::unset(Context::current())))
+/// Lends `read` an aggregate's sketch. One that saw no rows has no state.
+pub fn aggregated<S: SqlSketch, R>(state: Option<&mut S>, read: impl FnOnce(&mut S) -> R) -> R {
+    match state {
+        Some(sketch) => read(sketch),
+        None => read(&mut S::unset(Context::current())),
+    }
 }
 
-pub fn finish<S: SqlSketch>(call: Call) -> Returned {
-    encoded(aggregated::<S>(call))
+pub fn finish<S: SqlSketch>(_: Call, state: Option<&mut S>) -> Returned {
+    aggregated(state, encoded)
 }
 
 #[cold]

@@ -1,9 +1,11 @@
 //! The SQL functions of `hll`.
 
 use super::generic::{SqlSketch, add, add_step, aggregated, decoded, encoded, with_stored};
-use crate::pg::call::{Call, Returned, float8};
+use crate::pg::any::Any;
+use crate::pg::call::{Call, Returned};
+use crate::pg::function::Modifiers;
 use crate::pg::memory::Context;
-use crate::pg::varlena;
+use crate::pg::varlena::{self, Bytes};
 use pgrx::IntoDatum;
 use pgrx::pg_sys::Datum;
 use sketch_core::hll::{self, Overlap, Summary, UNSET, check_precision, foreign};
@@ -13,7 +15,7 @@ pub type Hll = hll::Hll<Context>;
 
 #[inline(always)]
 fn log2m(call: Call, index: usize) -> Result<Option<i32>> {
-    Ok(call.parameter(index, "log2m")?.map(|datum| datum.value() as i32))
+    call.parameter(index, "log2m")
 }
 
 impl SqlSketch for Hll {
@@ -29,8 +31,8 @@ impl SqlSketch for Hll {
     }
 
     #[inline(always)]
-    fn add_argument(&mut self, call: Call, _: usize) -> Result<bool> {
-        call.hashed(1)?.map_or(Ok(false), |value| self.add(value).map(|()| true))
+    fn add_argument(&mut self, value: Any, _: Call, _: usize) -> Result<bool> {
+        value.hashed()?.map_or(Ok(false), |value| self.add(value).map(|()| true))
     }
 
     fn accept(bytes: &[u8], typmod: i32) -> Returned {
@@ -58,46 +60,44 @@ sketch_functions! { Hll:
     hll_finish = finish,
 }
 
-fn summary(call: Call) -> Result<Summary> {
-    Ok(with_stored(call, 0, |stored| Summary::of(stored, Context::current())?.countable())?
-        .expect("the function is declared STRICT"))
+fn summary(sketch: Bytes) -> Result<Summary> {
+    with_stored(sketch, |stored| Summary::of(stored, Context::current())?.countable())
 }
 
-fn fold(call: Call, precision: u8) -> Returned {
+fn fold(sketch: Bytes, precision: u8) -> Returned {
     // Most assignments to an hll(p) column change nothing.
-    if with_stored(call, 0, |stored| hll::stored::precision(&stored.head.header))? == Some(precision) {
-        return Ok(call.datum(0));
+    if with_stored(sketch, |stored| hll::stored::precision(&stored.head.header))? == precision {
+        return Ok(Some(sketch.datum()));
     }
-    decoded::<Hll>(call, 0)?.map_or(Ok(None), |mut sketch| {
-        sketch.fold(precision)?;
-        encoded(&mut sketch)
-    })
+    let mut sketch = decoded::<Hll>(sketch)?;
+    sketch.fold(precision)?;
+    encoded(&mut sketch)
 }
 
 #[inline(always)]
-fn buffer_value(call: Call) -> Option<Datum> {
-    let sketch = call.state::<Hll>(0)?;
-    let has_precision = call.arity() == 2 || call.datum(2)?.value() as i32 == i32::from(sketch.precision());
-    (has_precision && sketch.try_buffer(call.hashed_in_place(1)?)).then(|| call.datum(0))?
+fn buffer_value(call: Call, state: Option<&mut Hll>, value: Any) -> Option<Datum> {
+    let sketch = state?;
+    let has_precision = call.arity() == 2 || call.get::<i32>(2)? == i32::from(sketch.precision());
+    (has_precision && sketch.try_buffer(value.hashed_in_place()?)).then(|| std::ptr::from_mut(sketch).into())
 }
 
 sql_function! {
-    fn hll_add(call) {
-        let (Some(sketch), Some(_)) = (call.datum(0), call.datum(1)) else { return add::<Hll>(call) };
-        let (value, mut is_written) = (call.hashed(1)?.expect("the value is not NULL"), false);
+    fn hll_add(call, sketch: Option<Bytes>, value: Any) {
+        let (Some(sketch), Some(_)) = (sketch, value.datum()) else { return add::<Hll>(call, sketch, value) };
+        let (value, mut is_written) = (value.hashed()?.expect("the value is not NULL"), false);
         let written = varlena::build(|out| {
-            is_written = with_stored(call, 0, |stored| hll::stored::add(stored, value, out))? == Some(true);
+            is_written = with_stored(sketch, |stored| hll::stored::add(stored, value, out))?;
             Ok(())
         })?;
-        Ok(Some(if is_written { written } else { sketch }))
+        Ok(Some(if is_written { written } else { sketch.datum() }))
     }
 
-    fn hll_add_step(call) unless [buffer_value] {
-        add_step::<Hll>(call)
+    fn hll_add_step(call, state: Option<&mut Hll>, value: Any) unless [buffer_value] {
+        add_step(call, state, value)
     }
 
-    fn hll_typmod_in(call) {
-        let modifiers = call.type_modifiers();
+    fn hll_typmod_in(_, modifiers: Modifiers) {
+        let Modifiers(modifiers) = modifiers;
         if modifiers.len() > 4 {
             return Err(Error::new(Fault::BadParameter, format!("hll does not take {} modifiers", modifiers.len()))
                 .hint("Write the precision alone, as in hll(14)."));
@@ -108,37 +108,34 @@ sql_function! {
         Ok(i32::from(check_precision(modifier(0, 0))?).into_datum())
     }
 
-    fn hll_typmod_out(call) {
-        Ok(Some(Datum::from(pgrx::pg_sys::AsPgCStr::as_pg_cstr(&format!("({})", call.required(0).value() as i32)))))
+    fn hll_typmod_out(_, typmod: i32) {
+        Ok(Some(Datum::from(pgrx::pg_sys::AsPgCStr::as_pg_cstr(&format!("({typmod})")))))
     }
 
-    fn hll_apply_typmod(call) {
-        match call.required(1).value() as i32 {
-            ..0 => Ok(call.datum(0)),
-            typmod => fold(call, check_precision(typmod)?),
-        }
+    fn hll_apply_typmod(_, sketch: Bytes, typmod: i32) {
+        if typmod < 0 { Ok(Some(sketch.datum())) } else { fold(sketch, check_precision(typmod)?) }
     }
 
-    fn hll_fold(call) {
-        fold(call, check_precision(log2m(call, 1)?.expect("log2m is required"))?)
+    fn hll_fold(call, sketch: Option<Bytes>) {
+        let precision = check_precision(log2m(call, 1)?.expect("log2m is required"))?;
+        sketch.map_or(Ok(None), |sketch| fold(sketch, precision))
     }
 
-    fn hll_estimate(call) {
-        Ok(summary(call)?.estimate().into_datum())
+    fn hll_estimate(_, sketch: Bytes) {
+        Ok(summary(sketch)?.estimate().into_datum())
     }
 
-    fn hll_finish_estimate(call) {
-        Ok(aggregated::<Hll>(call).summary().countable()?.estimate().into_datum())
+    fn hll_finish_estimate(_, state: Option<&mut Hll>) {
+        Ok(aggregated(state, Hll::summary).countable()?.estimate().into_datum())
     }
 
-    fn hll_bounds(call) {
-        let bounds = summary(call)?.bounds(float8(call.required(1)))?;
+    fn hll_bounds(call, sketch: Bytes, confidence: f64) {
+        let bounds = summary(sketch)?.bounds(confidence)?;
         call.row([bounds.estimate, bounds.lower, bounds.upper].map(i64::into_datum))
     }
 
-    fn hll_overlap(call) {
-        let (Some(first), Some(second)) = (decoded(call, 0)?, decoded(call, 1)?) else { return Ok(None) };
-        let overlap = Overlap::of::<Context>(first, second, float8(call.required(2)))?;
+    fn hll_overlap(call, first: Bytes, second: Bytes, confidence: f64) {
+        let overlap = Overlap::of::<Context>(decoded(first)?, decoded(second)?, confidence)?;
         call.row([
             overlap.only_first.into_datum(),
             overlap.only_second.into_datum(),
@@ -149,13 +146,13 @@ sql_function! {
         ])
     }
 
-    fn hll_compare(call) {
-        let (summary, exact) = (summary(call)?, call.required(1).value() as i64);
+    fn hll_compare(call, sketch: Bytes, exact: i64, confidence: f64) {
+        let summary = summary(sketch)?;
         if exact < 0 {
             return Err(Error::new(Fault::BadParameter, format!("an exact count cannot be {exact}"))
                 .hint("Pass the result of count(DISTINCT ...)."));
         }
-        let bounds = summary.bounds(float8(call.required(2)))?;
+        let bounds = summary.bounds(confidence)?;
         let error = bounds.estimate as f64 - exact as f64;
         call.row([
             exact.into_datum(),

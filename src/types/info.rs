@@ -2,6 +2,7 @@
 
 use super::generic::with_stored;
 use crate::pg::call::jsonb;
+use crate::pg::varlena::Bytes;
 use pgrx::IntoDatum;
 use sketch_core::bloom::Parameters;
 use sketch_core::envelope::VERSION;
@@ -27,10 +28,8 @@ fn parameters(layout: Layout) -> String {
 }
 
 sql_function! {
-    fn info(call) {
-        let Some((header, len)) = with_stored(call, 0, |stored| Ok((stored.head.header, stored.bytes.len())))? else {
-            return Ok(None);
-        };
+    fn info(call, sketch: Bytes) {
+        let (header, len) = with_stored(sketch, |stored| Ok((stored.head.header, stored.bytes.len())))?;
         let identity = (header.identity != Identity::NONE).then_some(header.identity);
         let encoding = match header.layout {
             _ if identity.is_none() => "empty",

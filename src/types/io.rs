@@ -1,9 +1,10 @@
 //! Text and binary forms, which are the same for every type.
 
-use super::generic::with_stored;
 use crate::pg::call::Returned;
 use crate::pg::memory::Context;
+use crate::pg::varlena::{self, Bytes};
 use pgrx::pg_sys::Datum;
+use sketch_core::envelope::Stored;
 use sketch_core::{Error, Fault, Result, Vec};
 use std::ffi::CStr;
 
@@ -18,7 +19,7 @@ pub fn from_hex(text: &CStr) -> Result<Vec<u8, Context>> {
     };
     // postgresql-hll writes its values as bytea does, which under bytea_output = escape starts so.
     if text.to_bytes().starts_with(br"\02") {
-        return Ok(crate::pg::varlena::parse_bytea(text));
+        return Ok(varlena::parse_bytea(text));
     }
     let [b'\\', b'x' | b'X', digits @ ..] = text.to_bytes().trim_ascii() else {
         return Err(bad(r"it does not begin with \x"));
@@ -41,12 +42,12 @@ pub fn to_hex(bytes: &[u8]) -> Returned {
 }
 
 sql_function! {
-    fn out(call) {
-        Ok(with_stored(call, 0, |stored| to_hex(stored.bytes))?.flatten())
+    fn out(_, sketch: Bytes) {
+        sketch.lend(|bytes| to_hex(Stored::open::<Context>(bytes)?.bytes))
     }
 
-    fn send(call) {
-        with_stored(call, 0, |stored| crate::pg::varlena::copy_of(stored.bytes))
+    fn send(_, sketch: Bytes) {
+        sketch.lend(|bytes| varlena::copy_of(Stored::open::<Context>(bytes)?.bytes).map(Some))
     }
 
     fn refuse_concatenation(_) {

@@ -1,12 +1,15 @@
 //! `sketch_keyed`, and the type that carries its result to an add or a probe.
 
 use super::io::{from_hex, to_hex};
-use crate::pg::call::{Call, Returned, pointer};
+use crate::pg::any::Any;
+use crate::pg::call::{Call, Returned, boxed, null_parameter};
+use crate::pg::function::Message;
 use crate::pg::memory::Context;
 use crate::pg::value::append_utf8;
-use crate::pg::varlena;
+use crate::pg::varlena::{self, Bytes};
 use sketch_core::hash::{Hashed, Key};
 use sketch_core::{Append, Error, Result, Vec};
+use std::ffi::CStr;
 
 /// The last key that this place in the query was given, so that it is derived once.
 struct LastKey {
@@ -14,10 +17,9 @@ struct LastKey {
     key: Option<Key>,
 }
 
-fn key(call: Call) -> Result<Key> {
-    let last = call.cached(|memory| Ok(LastKey { secret: Vec::new_in(memory), key: None }))?;
-    call.parameter(1, "key").map_err(|error| error.hint("Without a key every value would be skipped."))?;
-    call.with_bytes(1, |secret| {
+fn key(call: Call, secret: Bytes) -> Result<Key> {
+    let mut last = call.cached(|memory| Ok(LastKey { secret: Vec::new_in(memory), key: None }))?;
+    secret.lend(|secret| {
         if last.key.is_none() || last.secret[..] != *secret {
             last.key = None;
             last.secret.clear();
@@ -26,26 +28,25 @@ fn key(call: Call) -> Result<Key> {
             append_utf8(secret, &mut utf8);
             last.key = Some(Key::new(&utf8)?);
         }
-        Ok(())
-    })?;
-    Ok(last.key.expect("the key is not NULL"))
+        Ok(last.key.expect("the key was just derived"))
+    })
 }
 
 fn parse(bytes: &[u8]) -> Returned {
     let hashed = Hashed::from_bytes(bytes).ok_or_else(|| {
         Error::malformed("these bytes are not a sketch_hash").hint("Make one with sketch_keyed(value, key).")
     })?;
-    pointer(Context::current().keep(hashed))
+    boxed(hashed)
 }
 
 sql_function! {
-    fn keyed(call) {
-        let key = key(call)?;
-        call.hashed_under(&key, 0)?.map_or(Ok(None), |hashed| pointer(Context::current().keep(hashed)))
+    fn keyed(call, value: Any, secret: Option<Bytes>) {
+        let secret = secret.ok_or_else(|| null_parameter("key").hint("Without a key every value would be skipped."))?;
+        value.hashed_under(&key(call, secret)?)?.map_or(Ok(None), boxed)
     }
 
-    fn hash_in(call) { parse(&from_hex(call.cstring(0))?) }
-    fn hash_recv(call) { parse(call.received()) }
-    fn hash_out(call) { to_hex(&call.sketch_hash(0).to_bytes()) }
-    fn hash_send(call) { varlena::copy_of(&call.sketch_hash(0).to_bytes()).map(Some) }
+    fn hash_in(_, text: &CStr) { parse(&from_hex(text)?) }
+    fn hash_recv(_, message: Message) { parse(message.0) }
+    fn hash_out(_, hashed: Hashed) { to_hex(&hashed.to_bytes()) }
+    fn hash_send(_, hashed: Hashed) { varlena::copy_of(&hashed.to_bytes()).map(Some) }
 }

@@ -1,8 +1,10 @@
 //! `bloom_contains`. One probe reads two pages of a filter; a query that keeps probing it loads it once.
 
+use crate::pg::any::Any;
 use crate::pg::call::Call;
 use crate::pg::memory::{Context, hash_memory_limit};
 use crate::pg::toast::Toasted;
+use crate::pg::varlena::Bytes;
 use pgrx::IntoDatum;
 use pgrx::pg_sys::Datum;
 use sketch_core::bloom::{Filter, PAGE_BYTES, Pages};
@@ -40,15 +42,23 @@ struct Known {
     id: u64,
     filter: Filter,
     probes: usize,
-    loaded: Option<Stored<'static>>,
+    /// All of its bytes, checked.
+    loaded: Option<Vec<u8, Context>>,
+}
+
+impl Known {
+    #[inline(always)]
+    fn probe_loaded(&self, value: Hashed) -> Option<Result<bool>> {
+        Some(self.filter.contains(value, &mut Stored { head: self.filter.head, bytes: self.loaded.as_ref()? }))
+    }
 }
 
 struct Cache {
     /// In order of id.
     known: Vec<Known, Context>,
-    last_loaded: Option<(u64, Filter, Stored<'static>)>,
+    /// The place in `known` that the last probe used.
+    last: usize,
     loaded_bytes: usize,
-    loaded_memory: Context,
     /// The checked header of the last filter that was passed in memory, with its bytes.
     last_in_memory: Option<([u8; HEAD_BYTES], Filter)>,
 }
@@ -56,29 +66,29 @@ struct Cache {
 impl Cache {
     fn probe_toasted(&mut self, toasted: Toasted, value: Hashed) -> Result<bool> {
         let place = self.known.binary_search_by_key(&toasted.id, |known| known.id);
-        if let Some(Known { filter, loaded: Some(stored), .. }) = place.ok().map(|index| &mut self.known[index]) {
-            self.last_loaded = Some((toasted.id, *filter, *stored));
-            return filter.contains(value, stored);
+        self.last = place.unwrap_or_else(|index| index);
+        if let Some(answer) = place.ok().and_then(|index| self.known[index].probe_loaded(value)) {
+            return answer;
         }
         if self.known.len() >= MOST_KNOWN_FILTERS || self.loaded_bytes > hash_memory_limit() {
             self.known.clear();
-            self.last_loaded = None;
             self.loaded_bytes = 0;
-            self.loaded_memory.reset();
             return self.probe_toasted(toasted, value);
         }
         if let Err(index) = place {
             let filter = Filter::new(Head::read(toasted.fetch(0..PAGE_BYTES + CRC_BYTES), toasted.len)?)?;
             self.known.insert(index, Known { id: toasted.id, filter, probes: 0, loaded: None });
         }
-        let known = &mut self.known[place.unwrap_or_else(|index| index)];
+        let (memory, known) = (*self.known.allocator(), &mut self.known[self.last]);
         known.probes += 1;
         if known.probes == 1 || (known.probes * BYTES_FOR_ONE_FETCH < toasted.len && !toasted.is_compressed) {
             return probe_unchecked(&known.filter, value, |range| toasted.fetch(range));
         }
+        let whole = toasted.load(memory);
+        let answer = known.filter.contains(value, &mut Stored::open::<Context>(&whole)?);
         self.loaded_bytes += toasted.len;
-        let whole = toasted.load(self.loaded_memory);
-        known.filter.contains(value, known.loaded.insert(Stored::open::<Context>(whole)?))
+        known.loaded = Some(whole);
+        answer
     }
 
     /// Nothing says that these are the bytes of the last call, so the page that is read is checked each time.
@@ -98,32 +108,21 @@ impl Cache {
 }
 
 #[inline(always)]
-fn contains(call: Call) -> Result<Option<bool>> {
-    let Some(value) = call.hashed(1)? else { return Ok(None) };
-    let cache = call.cached(|memory| {
-        Ok(Cache {
-            known: Vec::new_in(memory),
-            last_loaded: None,
-            loaded_bytes: 0,
-            loaded_memory: memory.child(),
-            last_in_memory: None,
-        })
-    })?;
-    match call.toasted(0) {
-        Some(toasted) => cache.probe_toasted(toasted, value).map(Some),
-        None => call.with_bytes(0, |bytes| cache.probe_in_memory(bytes, value)),
-    }
-}
-
-#[inline(always)]
-fn probe_last_loaded(call: Call) -> Option<Datum> {
-    let (id, filter, stored) = call.already_cached::<Cache>()?.last_loaded.as_mut()?;
-    let value = call.hashed_in_place(1).filter(|_| call.toasted(0).is_some_and(|toasted| toasted.id == *id))?;
-    filter.contains(value, stored).ok().map(Datum::from)
+fn probe_last_loaded(call: Call, filter: Option<Bytes>, value: Any) -> Option<Datum> {
+    let (id, cache) = (Toasted::of(filter?)?.id, call.already_cached::<Cache>()?.try_borrow_mut().ok()?);
+    let known = cache.known.get(cache.last).filter(|known| known.id == id)?;
+    known.probe_loaded(value.hashed_in_place()?)?.ok().map(Datum::from)
 }
 
 sql_function! {
-    fn bloom_contains(call) unless [probe_last_loaded] {
-        Ok(contains(call)?.into_datum())
+    fn bloom_contains(call, filter: Bytes, value: Any) unless [probe_last_loaded] {
+        let Some(value) = value.hashed()? else { return Ok(None) };
+        let mut cache =
+            call.cached(|memory| Ok(Cache { known: Vec::new_in(memory), last: 0, loaded_bytes: 0, last_in_memory: None }))?;
+        let is_in = match Toasted::of(filter) {
+            Some(toasted) => cache.probe_toasted(toasted, value)?,
+            None => filter.lend(|bytes| cache.probe_in_memory(bytes, value))?,
+        };
+        Ok(is_in.into_datum())
     }
 }

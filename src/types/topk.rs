@@ -1,10 +1,13 @@
 //! The SQL functions of `topk`.
 
 use super::generic::{SqlSketch, with_stored};
+use crate::pg::any::Any;
 use crate::pg::call::{Call, pointer};
+use crate::pg::function::Texts;
 use crate::pg::label::Labeller;
 use crate::pg::memory::Context;
 use crate::pg::value::{append_utf8, server_text};
+use crate::pg::varlena::Bytes;
 use pgrx::IntoDatum;
 use pgrx::pg_sys::Datum;
 use sketch_core::class::{Class, Symbol};
@@ -36,7 +39,8 @@ impl Sketch<Context> for Topk {
 
     fn encode(&mut self, out: &mut Vec<u8, Context>) -> Result<()> {
         if let Some(labeller) = self.labeller {
-            labeller.with_writer(|write_text| self.summary.make_labels_text(write_text));
+            // SAFETY: raw labels come from one argument of one function, for which the labeller was made.
+            unsafe { labeller.with_writer(|write_text| self.summary.make_labels_text(write_text)) };
         }
         self.summary.encode(out)
     }
@@ -44,7 +48,7 @@ impl Sketch<Context> for Topk {
 
 #[inline(always)]
 fn k(call: Call, index: usize) -> Result<Option<i32>> {
-    Ok(call.parameter(index, "k")?.map(|datum| datum.value() as i32))
+    call.parameter(index, "k")
 }
 
 impl SqlSketch for Topk {
@@ -60,13 +64,13 @@ impl SqlSketch for Topk {
     }
 
     #[inline(always)]
-    fn add_argument(&mut self, call: Call, weight_at: usize) -> Result<bool> {
-        let weight = if call.arity() > weight_at { call.datum(weight_at).map(|it| it.value() as i64) } else { Some(1) };
-        let (Some(value), Some(weight)) = (call.hashed(1)?, weight) else { return Ok(false) };
+    fn add_argument(&mut self, value: Any, call: Call, weight_at: usize) -> Result<bool> {
+        let weight = if call.arity() > weight_at { call.get(weight_at) } else { Some(1) };
+        let (Some(hashed), Some(weight)) = (value.hashed()?, weight) else { return Ok(false) };
         if self.labeller.is_none() {
-            self.labeller = Some(*call.labeller(1)?);
+            self.labeller = Some(value.labeller()?);
         }
-        call.with_raw(1, |raw| self.summary.add(value, weight, raw).map(|()| true))
+        value.with_raw(|raw| self.summary.add(hashed, weight, raw).map(|()| true))
     }
 }
 
@@ -92,44 +96,40 @@ fn fields(item: Item) -> [Option<Datum>; 4] {
 }
 
 sql_function! {
-    fn topk_add_abridged_step(call) {
-        let sketch = call.state_or(|memory| Topk::with_parameters(call, 2, memory))?;
-        let Some(value) = call.hashed(1)? else { return pointer(sketch) };
-        let labeller = match sketch.labeller {
-            Some(known) => known,
-            None => *sketch.labeller.insert(*call.labeller(1)?),
-        };
-        call.with_raw(1, |raw| {
-            if raw.len() <= topk::LONGEST_UNABRIDGED {
-                return sketch.summary.add(value, 1, raw);
-            }
-            let mut text = Vec::new_in(Context::current());
-            labeller.with_writer(|write_text| write_text(raw, &mut text));
-            sketch.summary.add_abridged(value, &text)
+    fn topk_add_abridged_step(call, state: Option<&mut Topk>, value: Any) {
+        let sketch = call.state_or(state, |memory| Topk::with_parameters(call, 2, memory))?;
+        let Some(hashed) = value.hashed()? else { return pointer(sketch) };
+        if sketch.labeller.is_none() {
+            sketch.labeller = Some(value.labeller()?);
+        }
+        value.with_raw(|raw| match raw.len() {
+            ..=topk::LONGEST_UNABRIDGED => sketch.summary.add(hashed, 1, raw),
+            _ => sketch.summary.add_abridged(hashed, &value.text()?),
         })?;
         pointer(sketch)
     }
 
-    fn topk_add_each_step(call) {
-        let sketch = call.state_or(|memory| Topk::with_parameters(call, 2, memory))?;
+    fn topk_add_each_step(call, state: Option<&mut Topk>, words: Option<Texts>) {
+        let sketch = call.state_or(state, |memory| Topk::with_parameters(call, 2, memory))?;
         sketch.labeller = Some(*call.cached(|_| Ok(Labeller::new(pgrx::pg_sys::TEXTOID)))?);
-        let mut utf8 = Vec::new_in(Context::current());
-        call.for_each_text(1, |word| {
+        let (mut utf8, identity) = (Vec::new_in(Context::current()), Identity::plain(Class::of(Symbol::Text)));
+        for word in words.iter().flat_map(|words| words.iter().flatten()) {
             utf8.clear();
             append_utf8(word, &mut utf8);
-            sketch.summary.add(Hashed { hash: xxh3(&utf8), identity: Identity::plain(Class::of(Symbol::Text)) }, 1, word)
-        })?;
+            sketch.summary.add(Hashed { hash: xxh3(&utf8), identity }, 1, word)?;
+        }
         pointer(sketch)
     }
 
-    fn topk_items(call) {
-        let mut remaining = call.datum(1).map_or(i32::MAX, |n| n.value() as i32);
+    fn topk_items(call, sketch: Option<Bytes>, n: Option<i32>) {
+        let mut remaining = n.unwrap_or(i32::MAX);
         if remaining < 0 {
             return Err(Error::new(Fault::BadParameter, format!("cannot list {remaining} items"))
                 .hint("Leave n out to list them all."));
         }
         let mut rows = call.rows();
-        with_stored(call, 0, |stored| {
+        let Some(sketch) = sketch else { return Ok(None) };
+        with_stored(sketch, |stored| {
             for_each_item(totals(&stored.head.header)?, &stored.payload(Context::current()), |item| {
                 if remaining > 0 {
                     remaining -= 1;
@@ -140,31 +140,23 @@ sql_function! {
         Ok(None)
     }
 
-    fn topk_frequency(call) {
-        let value = call.hashed(1)?.expect("the function is declared STRICT");
-        let found = with_stored(call, 0, |stored| {
+    fn topk_frequency(call, sketch: Bytes, value: Any) {
+        let hashed = value.hashed()?.expect("the function is declared STRICT");
+        call.row(with_stored(sketch, |stored| {
             let totals = totals(&stored.head.header)?;
-            { stored.head.header.identity }.admit(value.identity)?;
+            { stored.head.header.identity }.admit(hashed.identity)?;
             let mut listed = None;
             for_each_item(totals, &stored.payload(Context::current()), |item| {
-                if item.hash == value.hash {
+                if item.hash == hashed.hash {
                     listed = Some(fields(item));
                 }
             })?;
-            listed.map_or_else(|| unlisted(call, totals.unlisted), Ok)
-        })?;
-        found.map_or(Ok(None), |fields| call.row(fields))
+            let unlisted = || Ok(fields(Item { hash: 0, lower: 0, upper: totals.unlisted, label: &value.text()? }));
+            listed.map_or_else(unlisted, Ok)
+        })?)
     }
 
-    fn topk_total(call) {
-        Ok(with_stored(call, 0, |stored| totals(&stored.head.header))?.map(|totals| totals.weight as i64).into_datum())
+    fn topk_total(_, sketch: Bytes) {
+        Ok((with_stored(sketch, |stored| totals(&stored.head.header))?.weight as i64).into_datum())
     }
-}
-
-fn unlisted(call: Call, upper: u64) -> Result<[Option<Datum>; 4]> {
-    let (labeller, mut label) = (*call.labeller(1)?, Vec::new_in(Context::current()));
-    call.with_raw(1, |raw| {
-        labeller.with_writer(|write_text| write_text(raw, &mut label));
-        Ok(fields(Item { hash: 0, lower: 0, upper, label: &label }))
-    })
 }

@@ -16,8 +16,8 @@ const MAX_QUICK_STAGES: usize = 3;
 const MIN_STALE_KEYS: i64 = 1000;
 
 sql_function! {
-    fn bloom_filter_info(call) {
-        each_filter(call, report);
+    fn bloom_filter_info(call, index: pg_sys::Oid) {
+        each_filter(call, index, report);
         Ok(None)
     }
 }
@@ -76,7 +76,7 @@ fn measure(storage: Storage, meta: &Meta) -> (i64, f64) {
 /// ANALYZE, times the table's present size.
 fn live_rows(filter: &Filter) -> Option<f64> {
     // SAFETY: the index is open.
-    let is_partial = !unsafe { pg_sys::RelationGetIndexPredicate(filter.index.0) }.is_null();
+    let is_partial = !unsafe { pg_sys::RelationGetIndexPredicate(filter.index.raw()) }.is_null();
     let counted = if is_partial { &filter.index } else { &filter.table };
     let (rows, pages_then) = (counted.class().reltuples, filter.table.class().relpages);
     match filter.table.pages() {

@@ -6,11 +6,12 @@ mod verify;
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Oid};
 
-use super::relation::{Relation, no_such_index};
+use super::relation::{no_such_index, open_filter};
 use super::storage::Storage;
 use super::sys::children;
 use crate::pg::call::Call;
 use crate::pg::error::raise_with;
+use crate::pg::relation::Relation;
 use crate::pg::rows::Rows;
 
 /// An index with pages of its own, and its table.
@@ -22,15 +23,14 @@ struct Filter {
 impl Filter {
     fn storage(&self) -> Storage {
         // SAFETY: `each_filter` opened a filter with storage, and keeps it open.
-        unsafe { Storage::new(self.index.0) }
+        unsafe { Storage::new(self.index.raw()) }
     }
 }
 
-/// Reports on the index in the call's first argument, or on each of its partitions.
-fn each_filter(call: Call, report: fn(&Filter, &mut Rows)) {
+/// Reports on an index, or on each of its partitions.
+fn each_filter(call: Call, named: Oid, report: fn(&Filter, &mut Rows)) {
     let mut rows = call.rows();
-    let named = Oid::from(call.required(0).value() as u32);
-    let (table, index) = Relation::open_filter(named).unwrap_or_else(|| no_such_index(named));
+    let (table, index) = open_filter(named).unwrap_or_else(|| no_such_index(named));
     check_privilege(&table, &index);
     descend(Filter { table, index }, &mut |filter| report(filter, &mut rows));
 }
@@ -39,7 +39,7 @@ fn descend(filter: Filter, report: &mut dyn FnMut(&Filter)) {
     if filter.index.kind() == pg_sys::RELKIND_PARTITIONED_INDEX {
         // Tables are locked before their indexes.
         children(filter.table.oid());
-        for (table, index) in children(filter.index.oid()).oids.into_iter().filter_map(Relation::open_filter) {
+        for (table, index) in children(filter.index.oid()).oids.into_iter().filter_map(open_filter) {
             descend(Filter { table, index }, report);
         }
     } else if filter.index.is_within_reach() {

@@ -7,12 +7,12 @@ use crate::filter::layout::{Mismatch, PAGE_BYTES, Page, Place, SLOTS, Seal, stor
 use crate::filter::meta::{FORMAT_VERSION, Meta, Unreadable};
 use crate::filter::storage::Storage;
 use crate::pg::attempt::attempt;
-use crate::pg::memory::Context;
+use crate::pg::memory::{Arena, Context};
 use crate::pg::rows::Rows;
 
 sql_function! {
-    fn bloom_filter_verify(call) {
-        each_filter(call, verify);
+    fn bloom_filter_verify(call, index: pg_sys::Oid) {
+        each_filter(call, index, verify);
         Ok(None)
     }
 }
@@ -67,7 +67,8 @@ fn verify(filter: &Filter, rows: &mut Rows) {
             (None, if is_newer { 0 } else { length })
         }
     };
-    let scratch = Context::current().child();
+    // SAFETY: it holds only the fields of reported rows, which `rows` copies.
+    let scratch = unsafe { Arena::under(Context::current()) };
     for block in 1..end.min(length) {
         pgrx::check_for_interrupts!();
         let found = match fetch(storage, block) {
@@ -78,7 +79,8 @@ fn verify(filter: &Filter, rows: &mut Rows) {
             Err(damage) => vec![damage],
         };
         scratch.enter(|| found.into_iter().for_each(|damage| damage.report(filter, block, rows)));
-        scratch.reset();
+        // SAFETY: as above.
+        unsafe { scratch.reset() };
     }
     if length < end {
         let detail = format!("the file is cut short: blocks {length} to {} are missing", end - 1);

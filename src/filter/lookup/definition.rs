@@ -5,10 +5,10 @@ use std::ffi::CStr;
 use pgrx::pg_sys::{self, Node, NodeTag, Oid};
 use pgrx::{PgSqlErrorCode, is_a};
 
-use crate::filter::relation::Relation;
 use crate::filter::sys::{rewrite, slice};
 use crate::pg::error::raise_with;
 use crate::pg::list::pointers;
+use crate::pg::relation::Relation;
 
 pub struct Key {
     /// Over the table's columns, as range table entry 1.
@@ -48,7 +48,7 @@ impl Definition {
         // for each column number that is zero.
         unsafe {
             let columns = slice(row.indkey.values.as_ptr(), count).to_vec();
-            let collations = slice((*index.0).rd_indcollation, count).to_vec();
+            let collations = slice((*index.raw()).rd_indcollation, count).to_vec();
             let expressions = stored_tree(index, pg_sys::Anum_pg_index_indexprs);
             let mut expressions = pointers(expressions.cast()).iter().copied();
             let keys = columns.into_iter().zip(collations).map(|(column, collation)| {
@@ -155,7 +155,7 @@ fn stored_tree(index: &Relation, column: u32) -> *mut Node {
     let (cache, mut is_null) = (pg_sys::SysCacheIdentifier::INDEXRELID as i32, false);
     // SAFETY: the index is open, and the column is a pg_node_tree.
     unsafe {
-        let text = pg_sys::SysCacheGetAttr(cache, (*index.0).rd_indextuple, column as i16, &mut is_null);
+        let text = pg_sys::SysCacheGetAttr(cache, (*index.raw()).rd_indextuple, column as i16, &mut is_null);
         if is_null {
             return std::ptr::null_mut();
         }

@@ -10,10 +10,11 @@ use std::ffi::c_char;
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Oid, TransactionId};
 
-use crate::filter::sys::{ACCESS_SHARE, children};
+use crate::filter::sys::children;
 use crate::filter::watch;
 use crate::pg::error::raise_with;
 use crate::pg::names::string;
+use crate::pg::relation::catalog_row;
 
 pub struct Member {
     pub oid: Oid,
@@ -68,28 +69,18 @@ pub fn outran_snapshot(relation: Oid) -> bool {
 impl Member {
     /// The table as a snapshot sees it, or with none, as it is now.
     fn read(oid: Oid, snapshot: pg_sys::Snapshot) -> Option<Member> {
-        let (column, equal) = (pg_sys::Anum_pg_class_oid as i16, pg_sys::BTEqualStrategyNumber as u16);
-        let mut key = pg_sys::ScanKeyData::default();
-        // SAFETY: a scan of pg_class by its OID index; the row is read before the scan ends.
+        // SAFETY: the rows are pg_class's, by its OID index. Callers pass null or the active snapshot.
         unsafe {
-            pg_sys::ScanKeyInit(&mut key, column, equal, pg_sys::F_OIDEQ.into(), oid.into());
-            let catalog = pg_sys::table_open(pg_sys::RelationRelationId, ACCESS_SHARE);
-            let index = pg_sys::ClassOidIndexId.into();
-            let scan = pg_sys::systable_beginscan(catalog, index, true, snapshot, 1, &mut key);
-            let row = pg_sys::systable_getnext(scan);
-            let member = (!row.is_null()).then(|| {
-                let class = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_class>(row);
+            catalog_row(pg_sys::RelationRelationId, pg_sys::ClassOidIndexId.into(), oid, snapshot, |row| {
+                let class = row.fixed_columns::<pg_sys::FormData_pg_class>();
                 let placement = (class.relkind as u8 != pg_sys::RELKIND_VIEW).then_some(Placement {
                     file: class.relfilenode,
                     schema: class.relnamespace,
                     name: class.relname.data,
                     is_partition: class.relispartition,
                 });
-                Member { oid, placement, changed_by: pg_sys::HeapTupleHeaderGetXmin((*row).t_data) }
-            });
-            pg_sys::systable_endscan(scan);
-            pg_sys::table_close(catalog, ACCESS_SHARE);
-            member
+                Member { oid, placement, changed_by: row.xmin() }
+            })
         }
     }
 

@@ -13,8 +13,8 @@ mod table;
 
 use std::rc::Rc;
 
+use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Datum, Oid};
-use pgrx::{PgMemoryContexts, PgSqlErrorCode};
 
 use self::moment::Moment;
 pub use self::moment::full_xmin;
@@ -22,17 +22,17 @@ use self::probe::Probe;
 use self::question::Question;
 use self::reader::Reader;
 use self::subject::{KeptSubject, Subject};
-use crate::pg::call::Call;
+use crate::pg::call::{Call, Word};
 use crate::pg::error::raise_with;
 use crate::pg::varlena;
 
 sql_function! {
-    fn key_exists(call) {
-        // SAFETY: the install script declares a key, then perhaps an index as text or regclass.
+    fn key_exists(call, key: Option<Datum>, index: Option<Datum>) {
+        let mut site = call.cached(|_| Ok(Site::new(call)))?;
+        // SAFETY: these are the arguments whose types the site has read. The index is declared as text or regclass.
         let found = unsafe {
-            let site = Site::of(&call);
-            let subject = site.subject(&call);
-            site.exists(subject, call.datum(0))
+            let subject = site.subject(index);
+            site.exists(subject, key)
         };
         Ok(Some(found.into()))
     }
@@ -56,30 +56,23 @@ struct Prepared {
 }
 
 impl Site {
-    unsafe fn of<'call>(call: &Call) -> &'call mut Site {
-        // SAFETY: `fn_extra` is ours, and is dropped with the memory that holds it.
-        unsafe {
-            let info = (*call.raw()).flinfo;
-            if (*info).fn_extra.is_null() {
-                if (*info).fn_expr.is_null() {
-                    raise_with(
-                        PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED,
-                        "cannot determine the types of the look-up's arguments",
-                        "Call the function from a query.",
-                    );
-                }
-                let index_type = (call.arity() > 1).then(|| call.arg_type(1));
-                let site = Site { key_type: call.arg_type(0), index_type, prepared: None };
-                let mut memory = PgMemoryContexts::For((*info).fn_mcxt);
-                (*info).fn_extra = memory.leak_and_drop_on_delete(site).cast();
-            }
-            &mut *(*info).fn_extra.cast()
+    fn new(call: Call) -> Site {
+        let key_type = call.arg_type(0);
+        if key_type == Oid::INVALID {
+            raise_with(
+                PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED,
+                "cannot determine the types of the look-up's arguments",
+                "Call the function from a query.",
+            );
         }
+        Site { key_type, index_type: (call.arity() > 1).then(|| call.arg_type(1)), prepared: None }
     }
 
-    unsafe fn subject<'call>(&self, call: &Call) -> Subject<'call> {
+    /// # Safety
+    /// `index` is of `index_type`, which is text or regclass, and outlives `'call`.
+    unsafe fn subject<'call>(&self, index: Option<Datum>) -> Subject<'call> {
         let Some(index_type) = self.index_type else { return Subject::Users };
-        let Some(index) = call.datum(1) else {
+        let Some(index) = index else {
             raise_with(
                 PgSqlErrorCode::ERRCODE_NULL_VALUE_NOT_ALLOWED,
                 "index_name must not be null",
@@ -87,7 +80,7 @@ impl Site {
             )
         };
         if index_type == pg_sys::REGCLASSOID {
-            return Subject::IndexOid(Oid::from(index.value() as u32));
+            return Subject::IndexOid(Word::of(index));
         }
         // SAFETY: the argument is text.
         Subject::IndexName(unsafe { varlena::bytes(index) })

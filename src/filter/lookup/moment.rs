@@ -27,32 +27,33 @@ pub struct Moment {
 
 impl Moment {
     pub fn now() -> Moment {
-        let snapshot = snapshot();
+        // SAFETY: both are copied at once.
+        let (snapshot, search_path) = unsafe { (snapshot(), search_path()) };
         Moment {
             role: role(),
             activity: watch::activity(),
-            search_path: search_path().to_owned(),
+            search_path: search_path.to_owned(),
             bounds: (snapshot.xmin, snapshot.xmax, snapshot.curcid),
             running: running(snapshot).map(<[_]>::to_vec),
         }
     }
 
     pub fn is_now(&self) -> bool {
-        let snapshot = snapshot();
+        // SAFETY: both are compared at once.
+        let (snapshot, search_path) = unsafe { (snapshot(), search_path()) };
         self.activity == watch::activity()
             && self.bounds == (snapshot.xmin, snapshot.xmax, snapshot.curcid)
             && self.running == running(snapshot)
             && self.role == role()
-            && *self.search_path == *search_path()
+            && *self.search_path == *search_path
     }
 }
 
 /// The active snapshot's xmin with its epoch, or none if only the table may answer:
 /// under SERIALIZABLE a "no" must leave predicate locks for a later insert to conflict with.
 pub fn full_xmin() -> Option<u64> {
-    let snapshot = snapshot();
-    // SAFETY: a backend has one thread.
-    let is_serializable = unsafe { pg_sys::XactIsoLevel } == pg_sys::XACT_SERIALIZABLE as i32;
+    // SAFETY: a backend has one thread, and nothing here pops the snapshot.
+    let (snapshot, is_serializable) = unsafe { (snapshot(), pg_sys::XactIsoLevel == pg_sys::XACT_SERIALIZABLE as i32) };
     if is_serializable || snapshot.snapshot_type != pg_sys::SnapshotType::SNAPSHOT_MVCC {
         return None;
     }
@@ -60,8 +61,9 @@ pub fn full_xmin() -> Option<u64> {
     next.checked_sub((next as u32).wrapping_sub(snapshot.xmin.into_inner()).into())
 }
 
-/// The references below are valid until the call returns to PostgreSQL.
-fn snapshot<'call>() -> &'call pg_sys::SnapshotData {
+/// # Safety
+/// The snapshot stays active for `'a`.
+unsafe fn snapshot<'a>() -> &'a pg_sys::SnapshotData {
     // SAFETY: the snapshot is read only if there is one.
     unsafe {
         if !ActiveSnapshotSet() {
@@ -80,7 +82,9 @@ fn running(snapshot: &pg_sys::SnapshotData) -> [&[TransactionId]; 2] {
     unsafe { [slice(snapshot.xip, snapshot.xcnt as usize), slice(snapshot.subxip, snapshot.subxcnt as usize)] }
 }
 
-fn search_path<'call>() -> &'call CStr {
+/// # Safety
+/// The setting is not changed during `'a`.
+unsafe fn search_path<'a>() -> &'a CStr {
     // SAFETY: the setting is never null.
     unsafe { CStr::from_ptr(pg_sys::namespace_search_path) }
 }

@@ -1,13 +1,16 @@
 //! From the caller's argument, a value or a row, to the values of all of an index's keys.
 
+use std::num::NonZeroUsize;
+
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Datum, Oid};
 
 use super::convert::Conversion;
 use super::definition::Key;
-use crate::filter::sys::Arena;
 use crate::pg::error::raise_with;
+use crate::pg::memory::Arena;
 use crate::pg::names::type_name;
+use crate::pg::tuple::{Tuple, composite};
 
 pub struct Probe {
     pub values: Vec<Datum>,
@@ -22,7 +25,7 @@ pub struct Probe {
 /// A row type, and the numbers of those of its fields that have not been dropped.
 struct Row {
     fields: pg_sys::TupleDesc,
-    live: Vec<i32>,
+    live: Vec<NonZeroUsize>,
 }
 
 impl Probe {
@@ -67,29 +70,26 @@ impl Probe {
             if self.row.is_none() && !pg_sys::type_is_rowtype(oid) {
                 wrong_shape(keys.len(), format!("of type {}", type_name(oid)));
             }
-            let header: pg_sys::HeapTupleHeader = pg_sys::pg_detoast_datum(row.cast_mut_ptr()).cast();
-            let names = (*header).t_choice.t_datum;
-            if self.given != (names.datum_typeid, names.datum_typmod) {
-                self.prepare_row(keys, names.datum_typeid, names.datum_typmod);
+            let (header, named) = composite(row);
+            if self.given != named {
+                self.prepare_row(keys, named.0, named.1);
             }
-            let t_len = pgrx::varsize(header.cast()) as u32;
-            let mut tuple = pg_sys::HeapTupleData { t_len, t_data: header, ..Default::default() };
             for key in 0..keys.len() {
-                let (row, mut is_null) = (self.row.as_ref().expect("prepared above"), false);
-                let value = pg_sys::SPI_getbinval(&mut tuple, row.fields, row.live[key], &mut is_null);
-                self.store(key, (!is_null).then_some(value));
+                let row = self.row.as_ref().expect("prepared above");
+                self.store(key, Tuple::new(header, row.fields).get(row.live[key]));
             }
         }
     }
 
     fn prepare_row(&mut self, keys: &[Key], oid: Oid, typmod: i32) {
-        (self.given, self.row) = ((Oid::INVALID, -1), None);
-        let memory = self.memory.insert(Arena::new());
-        // SAFETY: the type is a row type. A dropped field has no type.
+        *self = Probe::new(keys);
+        let memory = self.memory();
+        // SAFETY: the type is a row type.
         let (fields, live, types): (_, Vec<_>, Vec<_>) = unsafe {
-            let fields = memory.run(|| pg_sys::lookup_rowtype_tupdesc_copy(oid, typmod));
-            let typed = (1..=(*fields).natts).map(|field| (field, pg_sys::SPI_gettypeid(fields, field)));
-            let (live, types) = typed.filter(|&(_, oid)| oid != Oid::INVALID).unzip();
+            let fields = memory.enter(|| pg_sys::lookup_rowtype_tupdesc_copy(oid, typmod));
+            let shape = pgrx::PgTupleDesc::from_pg_unchecked(fields);
+            let live = shape.iter().enumerate().filter(|(_, field)| !field.attisdropped);
+            let (live, types) = live.map(|(place, it)| (NonZeroUsize::MIN.saturating_add(place), it.atttypid)).unzip();
             (fields, live, types)
         };
         if types.len() != keys.len() {
@@ -99,10 +99,15 @@ impl Probe {
         (self.given, self.row) = ((oid, typmod), Some(Row { fields, live }));
     }
 
+    fn memory(&mut self) -> &Arena {
+        // SAFETY: only this probe's own fields point into it.
+        self.memory.get_or_insert_with(|| unsafe { Arena::for_session() })
+    }
+
     fn prepare(&mut self, keys: &[Key], types: &[Oid]) {
         let prepare = |(key, &oid)| match Conversion::is_needless(key, oid) {
             true => Conversion::default(),
-            false => self.memory.get_or_insert_with(Arena::new).run(|| Conversion::new(key, oid)),
+            false => self.memory().enter(|| Conversion::new(key, oid)),
         };
         self.conversions = keys.iter().zip(types).map(prepare).collect();
     }

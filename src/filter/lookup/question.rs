@@ -12,10 +12,12 @@ use super::family::{Family, outran_snapshot};
 use super::subject::Subject;
 use super::table::TableQuery;
 use crate::filter::keys::KeyHasher;
-use crate::filter::relation::Relation;
-use crate::filter::sys::{ACCESS_SHARE, Arena, may_use_schema};
+use crate::filter::relation::{is_bloom_filter, is_sharded, open_filter};
+use crate::filter::sys::may_use_schema;
 use crate::filter::watch;
 use crate::pg::list::oids;
+use crate::pg::memory::Arena;
+use crate::pg::relation::{ACCESS_SHARE, Relation};
 
 /// After this many tries that DDL overtook, a look-up does without the filters.
 const MAX_TRIES: usize = 4;
@@ -102,21 +104,22 @@ impl Question {
     fn read(oid: Oid, is_index: bool) -> Option<Question> {
         let catalog = watch::catalog();
         watch::relation(oid);
-        let memory = Arena::new();
-        let (table, definition) = memory.run(|| {
+        // SAFETY: what is allocated in it goes into the question, which drops it last.
+        let memory = unsafe { Arena::for_session() };
+        let (table, definition) = memory.enter(|| {
             if is_index {
-                let (table, index) = Relation::open_filter(oid)?;
+                let (table, index) = open_filter(oid)?;
                 watch::relation(table.oid());
                 Some((table, Definition::of_index(&index)))
             } else {
-                let table = Relation::open(oid)?;
+                let table = Relation::try_open(oid)?;
                 let definition = Definition::of_column(&table, c"username");
                 Some((table, definition))
             }
         })?;
         let family = Family::of(table.oid());
         Some(Question {
-            query: memory.run(|| TableQuery::new(&table, &definition, &family)),
+            query: memory.enter(|| TableQuery::new(&table, &definition, &family)),
             coverage: Coverage::find(&definition, &family, &memory),
             family,
             schema: table.class().relnamespace,
@@ -155,7 +158,7 @@ impl Coverage {
         let indexes: Vec<Oid> = with_rows.map(|table| filter_on(&table, definition)).collect::<Option<_>>()?;
         let first = Relation::locked(*indexes.first()?);
         // SAFETY: the index is open, and the question keeps the memory.
-        let hasher = RefCell::new(unsafe { KeyHasher::new(first.0, memory.0) });
+        let hasher = RefCell::new(unsafe { KeyHasher::new(first.raw(), memory.memory()) });
         Some(Coverage { indexes, hasher })
     }
 }
@@ -171,15 +174,15 @@ fn may_be_hypertable(family: &Family) -> bool {
 
 /// A valid filter that holds the keys of this one table.
 fn filter_on(table: &Relation, definition: &Definition) -> Option<Oid> {
-    if !table.is_within_reach() || !table.class().relispopulated || table.is_sharded() {
+    if !table.is_within_reach() || !table.class().relispopulated || is_sharded(table) {
         return None;
     }
     // SAFETY: the table is open, and the result is a list of OIDs.
-    let indexes = unsafe { oids(pg_sys::RelationGetIndexList(table.0)) };
+    let indexes = unsafe { oids(pg_sys::RelationGetIndexList(table.raw())) };
     indexes.into_iter().find(|&oid| {
         watch::relation(oid);
-        Relation::open(oid).is_some_and(|index| {
-            index.is_bloom_filter()
+        Relation::try_open(oid).is_some_and(|index| {
+            is_bloom_filter(&index)
                 && index.index_row().is_some_and(|row| row.indisvalid && row.indisready)
                 && definition.is_covered_by(&Definition::of_index(&index))
         })

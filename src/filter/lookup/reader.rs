@@ -8,8 +8,8 @@ use sketch_core::bloom::block::{self, Block};
 
 use crate::filter::layout::{PAGE_BYTES, SLOTS};
 use crate::filter::meta::{Meta, Stage};
-use crate::filter::relation::Relation;
 use crate::filter::storage::Storage;
+use crate::pg::relation::Relation;
 
 /// Checking and copying a page costs about as much as this many probes of shared buffers.
 const PROBES_PER_COPY: u64 = 16;
@@ -98,5 +98,5 @@ fn copy(storage: Storage, meta: &Meta, stage: &Stage, pages: usize, slots: &mut 
 fn with_storage<T>(index: Oid, work: impl FnOnce(Storage) -> T) -> T {
     let index = Relation::locked(index);
     // SAFETY: the index is a filter, and is open until `work` returns.
-    work(unsafe { Storage::new(index.0) })
+    work(unsafe { Storage::new(index.raw()) })
 }

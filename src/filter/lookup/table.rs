@@ -11,10 +11,10 @@ use pgrx::{PgBox, PgSqlErrorCode, pg_guard};
 
 use super::definition::{Definition, Key, variables};
 use super::family::Family;
-use crate::filter::relation::Relation;
 use crate::pg::error::raise_with;
 use crate::pg::list::{oids, pointers};
 use crate::pg::names::type_name;
+use crate::pg::relation::Relation;
 
 /// What the parser is given each time the query is planned anew.
 struct Splice {
@@ -33,7 +33,7 @@ pub struct TableQuery {
 impl TableQuery {
     /// The current memory context must outlive the result.
     pub fn new(table: &Relation, definition: &Definition, family: &Family) -> TableQuery {
-        let text = [b"SELECT FROM ", table.qualified_name().to_bytes(), b" WHERE $1 LIMIT 1"];
+        let text = [b"SELECT FROM ", &table.qualified_name()[..], b" WHERE $1 LIMIT 1"];
         // SAFETY: the definition holds expressions, and the list takes only those.
         let (key_types, condition) = unsafe {
             let type_of = |key: &Key| pg_sys::getBaseType(pg_sys::exprType(key.expression));

@@ -2,6 +2,7 @@
 
 use super::{Buffer, Encoder, resolve};
 use crate::pg::memory::Context;
+use crate::pg::tuple::{Tuple, composite};
 use crate::pg::varlena::flat;
 use pgrx::pg_sys::{self, Datum, Oid};
 use sketch_core::{Append, Memory, Result, Vec};
@@ -194,15 +195,12 @@ impl Row {
     pub unsafe fn encode(&mut self, datum: Datum, out: &mut Buffer, depth: usize) -> Result<()> {
         // SAFETY: a row's header names its type, and the row is taken apart by that type's current descriptor.
         unsafe {
-            let header = flat(datum).cast::<pg_sys::HeapTupleHeaderData>();
-            let described = ((*header).t_choice.t_datum.datum_typeid, (*header).t_choice.t_datum.datum_typmod);
+            let (header, described) = composite(datum);
             let was_altered = self.version.is_some_and(|(entry, version)| (*entry).tupDesc_identifier != version);
             if described != self.described || was_altered {
                 self.describe(described, depth)?;
             }
-            let t_len = pgrx::varsize(header.cast()) as u32;
-            let mut tuple = pg_sys::HeapTupleData { t_len, t_data: header, ..Default::default() };
-            pg_sys::heap_deform_tuple(&mut tuple, self.shape, self.values.as_mut_ptr(), self.nulls.as_mut_ptr());
+            Tuple::new(header, self.shape).get_all(&mut self.values, &mut self.nulls);
             for ((field, &value), &is_null) in self.fields.iter_mut().zip(&self.values).zip(&self.nulls) {
                 if let Some(field) = field {
                     field.encode_member((!is_null).then_some(value), out, depth)?;

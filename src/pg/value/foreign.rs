@@ -26,7 +26,7 @@ impl ForeignHasher {
                 return Self::Varlena;
             }
             pg_sys::getTypeBinaryOutputInfo(type_oid, &mut send, &mut is_varlena);
-            pg_sys::fmgr_info_cxt(send, &mut function, memory.0);
+            pg_sys::fmgr_info_cxt(send, &mut function, memory.raw());
         }
         Self::Sent(function)
     }

@@ -11,8 +11,9 @@ mod scalar;
 pub use foreign::ForeignHasher;
 pub use scalar::{append_utf8, server_text, unpadded};
 
-use super::memory::Context;
+use super::memory::{Arena, Context};
 use super::varlena;
+use allocator_api2::boxed::Box;
 use container::{Array, Range, Row};
 use pgrx::pg_sys::{self, Datum};
 use scalar::Scalar;
@@ -44,9 +45,9 @@ enum Form {
     Bytes,
     Uuid,
     Scalar(Scalar),
-    Array(&'static mut Array),
-    Range(&'static mut Range),
-    Row(&'static mut Row),
+    Array(Box<Array, Context>),
+    Range(Box<Range, Context>),
+    Row(Box<Row, Context>),
     /// The result of `sketch_keyed`.
     Hashed,
     /// An `hll_hashval`.
@@ -96,6 +97,21 @@ impl ValueHasher {
             }
         };
         Some(Hashed { hash, identity: Identity::plain(self.class) })
+    }
+
+    /// Hashes what `hash_in_place` cannot, in a loop that nothing else cancels or frees memory in.
+    ///
+    /// # Safety
+    /// As for `hash`, and `scratch` holds nothing that is used again.
+    #[inline(never)]
+    pub unsafe fn hash_using(&mut self, scratch: &Arena, datum: Datum) -> Result<Hashed> {
+        pgrx::check_for_interrupts!();
+        // SAFETY: by this function's contract. What the hasher keeps is in its own context.
+        unsafe {
+            let hashed = scratch.enter(|| self.hash_encoded(datum));
+            scratch.reset();
+            hashed
+        }
     }
 
     #[inline(never)]

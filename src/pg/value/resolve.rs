@@ -5,6 +5,7 @@ use super::scalar::{Scalar, server_text_is_utf8};
 use super::{Encoder, Form, deeper};
 use crate::pg::memory::Context;
 use crate::pg::names::{string, type_name};
+use allocator_api2::boxed::Box;
 use pgrx::pg_sys::{self, Oid};
 use sketch_core::class::Symbol;
 use sketch_core::{Error, Fault, Result};
@@ -20,15 +21,15 @@ pub fn encoder(declared: Oid, collation: Oid, memory: Context, depth: usize) -> 
         (_, pg_sys::TYPTYPE_ENUM) => (Symbol::Enum, Form::Scalar(Scalar::Enum)),
         _ if element != Oid::INVALID => {
             let array = Array::new(element, encoder(element, collation, memory, deeper(depth)?)?);
-            (Symbol::Array, Form::Array(memory.keep(array)))
+            (Symbol::Array, Form::Array(Box::new_in(array, memory)))
         }
         (_, pg_sys::TYPTYPE_RANGE | pg_sys::TYPTYPE_MULTIRANGE) => {
             let is_multirange = kind == pg_sys::TYPTYPE_MULTIRANGE;
             let range = Range::new(base, is_multirange, memory, deeper(depth)?)?;
-            (if is_multirange { Symbol::Multirange } else { Symbol::Range }, Form::Range(memory.keep(range)))
+            (if is_multirange { Symbol::Multirange } else { Symbol::Range }, Form::Range(Box::new_in(range, memory)))
         }
         _ if kind == pg_sys::TYPTYPE_COMPOSITE || base == pg_sys::RECORDOID => {
-            (Symbol::Row, Form::Row(memory.keep(Row::new(base, memory, deeper(depth)?)?)))
+            (Symbol::Row, Form::Row(Box::new_in(Row::new(base, memory, deeper(depth)?)?, memory)))
         }
         _ => of_extension(base, depth)?,
     };
