@@ -229,3 +229,11 @@ def test_a_refresh_that_got_there_first_is_no_repair(db):
     assert fates(db) == [("gone", None)]
     db.run("SELECT sketch.drop_rollup('visits')")
     assert db.rows("TABLE sketch_internal.damage") == []
+
+
+def test_freezing_refuses_a_row_that_its_index_would_lose(db):
+    db.run("CREATE TABLE t (id int PRIMARY KEY, n int); SET enable_seqscan = off")
+    refill = "TRUNCATE t; INSERT INTO t VALUES (1, 0); {} SELECT sketch_internal.freeze_refilled('t')"
+    db.run(refill.format(""))
+    db.fails("XX000", refill.format("UPDATE t SET n = 1;"), says="a row was updated")
+    assert db.rows("SELECT n FROM t WHERE id = 1") == [(0,)]

@@ -1,5 +1,9 @@
 //! To an older snapshot, a table that was truncated and filled again looks empty, unless its rows are frozen.
 //! This does what REFRESH MATERIALIZED VIEW does about that.
+//!
+//! PostgreSQL freezes an uncommitted row only as it is inserted, under `TABLE_INSERT_FROZEN`, which INSERT cannot ask
+//! for and COPY FREEZE refuses to a function's snapshots. In 15 to 18 all that the flag does to a row is set these
+//! bits. TOAST rows need none, since no snapshot hides them.
 
 use super::heap::Heap;
 use crate::pg::relation::Relation;
@@ -34,6 +38,8 @@ sql_function! {
                     let copy = pg_sys::GenericXLogRegisterBuffer(record, page.buffer, 0);
                     for bytes in items.iter().filter_map(|item| item.bytes.as_ref()) {
                         let row = copy.add(bytes.start).cast::<pg_sys::HeapTupleHeaderData>();
+                        // An index finds such a row by matching its xmin with the xmax of the version before.
+                        assert!((*row).t_infomask2 & pg_sys::HEAP_ONLY_TUPLE as u16 == 0, "a row was updated");
                         (*row).t_infomask |= pg_sys::HEAP_XMIN_FROZEN as u16;
                     }
                     pg_sys::GenericXLogFinish(record);
