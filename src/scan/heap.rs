@@ -11,6 +11,10 @@ use sketch_core::cpu::prefetch_all;
 /// PostgreSQL's scan picks the page, prunes it, tests each row against the snapshot and notes conflicts for
 /// SERIALIZABLE. This only takes all of the rows that it found visible at once, instead of one for each call.
 ///
+/// No function hands out a page's rows, and a call for each row would add half to the cost of the whole scan. So this
+/// moves heapam's cursor to the page's last row, as those calls would. In 15 to 18, `heapgettup_pagemode` goes on from
+/// `rs_cindex + 1`, and keeps no other position within a page.
+///
 /// # Safety
 /// `scan` is a live, forward heap scan with no keys.
 pub unsafe fn next_page(scan: pg_sys::TableScanDesc, rows: &mut Vec<HeapTupleHeader, Context>) -> bool {
@@ -28,7 +32,8 @@ pub unsafe fn next_page(scan: pg_sys::TableScanDesc, rows: &mut Vec<HeapTupleHea
         let page = pg_sys::BufferGetPage(heap.rs_cbuf);
         prefetch_all(std::slice::from_raw_parts(page.cast(), pg_sys::BLCKSZ as usize));
         let items = (&raw const (*page.cast::<pg_sys::PageHeaderData>()).pd_linp).cast::<pg_sys::ItemIdData>();
-        let rest = &heap.rs_vistuples[heap.rs_cindex as usize + 1..heap.rs_ntuples as usize];
+        let visible = &heap.rs_vistuples[heap.rs_cindex as usize..heap.rs_ntuples as usize];
+        let rest = visible.strip_prefix(&[first.t_self.ip_posid]).expect("heapam's cursor is at the row that it gave");
         rows.resize(1 + rest.len(), first.t_data);
         for (row, &number) in rows[1..].iter_mut().zip(rest) {
             // The offset is an item's low 15 bits.
