@@ -148,6 +148,16 @@ def test_one_probe_of_a_large_filter_reads_a_few_pages(db):
     assert plan["Shared Hit Blocks"] + plan["Shared Read Blocks"] < 12
 
 
+@pytest.mark.parametrize("order", ["f.id, g", "g, f.id"])
+def test_probes_stay_right_as_loaded_filters_are_let_go(db, order):
+    db.run("""
+        CREATE TABLE f AS SELECT g % 8 AS id, bloom_add_agg(g, 20000, 1e-6) AS b
+        FROM generate_series(1, 80000) g GROUP BY 1;
+        SET work_mem = '64kB'""")
+    probes = f"SELECT id, b, g FROM f, generate_series(1, 200) g ORDER BY {order} OFFSET 0"
+    assert db.value(f"SELECT bool_and(bloom_contains(b, g) = (g % 8 = id)) FROM ({probes}) probes")
+
+
 def test_a_long_call_can_be_cancelled(db):
     db.run("CREATE TABLE wide AS SELECT array_agg(g::numeric) AS a FROM generate_series(1, 2000000) g")
     db.run("SET statement_timeout = '5ms'")

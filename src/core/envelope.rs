@@ -36,7 +36,7 @@ impl Paging {
     }
 
     #[inline(always)]
-    fn stride(self) -> usize {
+    pub fn stride(self) -> usize {
         (1 << self.shift) + CRC_BYTES
     }
 

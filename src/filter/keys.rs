@@ -6,14 +6,12 @@ use pgrx::pg_sys::{self, Datum, Oid};
 use super::meta::scramble;
 use super::sys::slice;
 use crate::pg::error::{raise, raise_with};
-use crate::pg::memory::{Arena, Context};
+use crate::pg::memory::Context;
 use crate::pg::names::type_name;
-use crate::pg::value::ValueHasher;
+use crate::pg::value::LoopHasher;
 
 pub struct KeyHasher {
-    columns: sketch_core::Vec<ValueHasher, Context>,
-    /// For what hashing detoasts or folds: an INSERT never frees the context that it calls an index in.
-    scratch: Arena,
+    columns: sketch_core::Vec<LoopHasher, Context>,
 }
 
 impl KeyHasher {
@@ -22,12 +20,11 @@ impl KeyHasher {
     pub unsafe fn new(index: pg_sys::Relation, memory: Context) -> KeyHasher {
         let mut columns = sketch_core::Vec::new_in(memory);
         // SAFETY: the caller's promise.
-        columns.extend(
-            unsafe { key_types(index) }
-                .map(|(oid, collation)| ValueHasher::new(oid, collation, memory).unwrap_or_else(|error| raise(error))),
-        );
-        // SAFETY: the caller's promise. Nothing is kept in it.
-        KeyHasher { columns, scratch: unsafe { Arena::under(memory) } }
+        columns.extend(unsafe {
+            key_types(index)
+                .map(|(oid, collation)| LoopHasher::new(oid, collation, memory).unwrap_or_else(|error| raise(error)))
+        });
+        KeyHasher { columns }
     }
 
     /// The key's hash, or none if a column is NULL, since such a key equals nothing.
@@ -37,13 +34,12 @@ impl KeyHasher {
     pub unsafe fn hash(&mut self, values: *const Datum, nulls: *const bool) -> Option<u64> {
         let mut key = 0;
         for (column, hasher) in self.columns.iter_mut().enumerate() {
-            // SAFETY: the caller's promise. Nothing is kept in `scratch`.
+            // SAFETY: the caller's promise.
             let hashed = unsafe {
                 if *nulls.add(column) {
                     return None;
                 }
-                let value = *values.add(column);
-                hasher.hash_in_place(value).map_or_else(|| hasher.hash_using(&self.scratch, value), Ok)
+                hasher.hash(*values.add(column), Ok)
             };
             key = hashed.unwrap_or_else(|error| raise(error)).hash ^ scramble(key, 0);
         }

@@ -91,8 +91,8 @@ impl<'call> Call<'call> {
         unsafe { (*self.0).fncollation }
     }
 
-    /// The `T` of this place in the query. Its first call makes it, given memory that lasts as long as the query, and it
-    /// is dropped just before that memory's own chunks are freed, which is after its children are.
+    /// The `T` of this place in the query, made by its first call with memory that lasts as long as the query.
+    /// It is dropped when that memory is reset, after any child context has gone, so it cannot hold an `Arena` there.
     #[inline(always)]
     pub fn cached<T: 'static>(self, make: impl FnOnce(Context) -> Result<T>) -> Result<RefMut<'call, T>> {
         Ok(self.already_cached().map_or_else(|| self.cache(make), Ok)?.borrow_mut())

@@ -145,7 +145,9 @@ macro_rules! values {
 values! {
     Datum, i32, i64, f64, Oid => |datum| Word::of(datum);
     // SAFETY: sketch_hash, interval and tid are passed by reference.
-    Hashed, pg_sys::Interval, pg_sys::ItemPointerData => |datum| unsafe { datum.cast_mut_ptr::<Self>().read_unaligned() };
+    Hashed, pg_sys::Interval, pg_sys::ItemPointerData => |datum| unsafe {
+        datum.cast_mut_ptr::<Self>().read_unaligned()
+    };
     // SAFETY: it is a cstring.
     &'call CStr => |datum| unsafe { CStr::from_ptr(datum.cast_mut_ptr()) };
     // SAFETY: it is a varlena.

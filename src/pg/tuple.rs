@@ -38,13 +38,12 @@ impl<'a> Tuple<'a> {
         }
     }
 
+    /// # Safety
+    /// Both slices have room for every column.
     #[inline(always)]
-    pub fn get_all(self, values: &mut [Datum], nulls: &mut [bool]) {
-        // SAFETY: by the contract of `new`; too little room is caught first.
-        unsafe {
-            assert!(values.len().min(nulls.len()) >= (*self.shape).natts as usize);
-            pg_sys::heap_deform_tuple(&mut self.handle(), self.shape, values.as_mut_ptr(), nulls.as_mut_ptr());
-        }
+    pub unsafe fn get_all(self, values: &mut [Datum], nulls: &mut [bool]) {
+        // SAFETY: by this function's contract, and that of `new`.
+        unsafe { pg_sys::heap_deform_tuple(&mut self.handle(), self.shape, values.as_mut_ptr(), nulls.as_mut_ptr()) }
     }
 
     /// # Safety
@@ -100,17 +99,11 @@ pub unsafe fn composite(datum: Datum) -> (HeapTupleHeader, (Oid, i32)) {
     }
 }
 
-/// `alignment` is a power of two.
-#[inline(always)]
-pub fn align(offset: usize, alignment: usize) -> usize {
-    (offset + alignment - 1) & !(alignment - 1)
-}
-
 /// How a column's values are laid out. A length of -1 is a varlena's.
 #[derive(Clone, Copy)]
 pub struct Width {
     pub len: i16,
-    pub alignment: usize,
+    alignment_mask: usize,
 }
 
 impl Width {
@@ -121,13 +114,19 @@ impl Width {
             pg_sys::TYPALIGN_SHORT => pg_sys::ALIGNOF_SHORT,
             _ => 1,
         };
-        Self { len, alignment: alignment as usize }
+        Self { len, alignment_mask: alignment as usize - 1 }
     }
 
     #[inline(always)]
-    fn aligned(self, offset: usize) -> usize {
-        align(offset, self.alignment)
+    pub fn aligned(self, offset: usize) -> usize {
+        (offset + self.alignment_mask) & !self.alignment_mask
     }
+}
+
+/// Where the data of a tuple or an array starts, after a header of this length.
+#[inline(always)]
+pub fn max_aligned(offset: usize) -> usize {
+    Width { len: 0, alignment_mask: pg_sys::MAXIMUM_ALIGNOF as usize - 1 }.aligned(offset)
 }
 
 /// How to find one column in many tuples, in less time than `Tuple::get`.

@@ -124,7 +124,7 @@ fn bucket(call: Call, moment: i64, interval: Interval, zone: &[u8]) -> Result<Ra
     let (Interval { month, day, time }, mut recent) = (interval, recent(call, zone)?);
     if recent.interval != (month, day, time) || !recent.bucket.contains(&moment) {
         let width = Width::new(month.into(), i128::from(day) * 86_400_000_000 + i128::from(time))
-            .map_err(|error| naming_interval(error, interval))?;
+            .map_err(|error| naming_interval(error, Interval { month, day, time }))?;
         recent.bucket = finite(moment).map_or(moment..moment, |moment| recent.zone().bucket(width, moment));
         recent.interval = (month, day, time);
     }

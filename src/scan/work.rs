@@ -5,7 +5,7 @@ use super::heap::next_page;
 use super::job::{Condition, Input, Job, Output, passing};
 use crate::pg::memory::{Arena, Context};
 use crate::pg::tuple::Column;
-use crate::pg::value::ValueHasher;
+use crate::pg::value::LoopHasher;
 use crate::pg::varlena;
 use pgrx::pg_sys::{self, Datum, HeapTupleHeader};
 use sketch_core::hash::{Hashed, Identity};
@@ -28,7 +28,7 @@ struct Source {
     input: Input,
     column: Column,
     /// Made for the first row, since an aggregate that sees none refuses no type.
-    hasher: Option<ValueHasher>,
+    hasher: Option<LoopHasher>,
 }
 
 /// One pass over a table.
@@ -42,8 +42,6 @@ pub struct Work {
     hashes: Vec<u64, Context>,
     key_of_row: Vec<Key, Context>,
     group_of_row: Vec<u32, Context>,
-    /// For what hashing one value allocates.
-    scratch: Arena,
     groups: Groups,
     /// Holds all of the above, so it is dropped last.
     pub memory: Arena,
@@ -73,8 +71,8 @@ impl Work {
             }
             outputs.push(output);
         }
-        // SAFETY: both are dropped before `memory`, and nothing is kept in `scratch`.
-        let (scratch, groups) = unsafe { (Arena::under(memory), no_groups(&sources, memory)) };
+        // SAFETY: they are dropped before `memory`.
+        let groups = unsafe { no_groups(&sources, memory) };
         Self {
             outputs,
             tests,
@@ -84,7 +82,6 @@ impl Work {
             hashes: Vec::new_in(memory),
             key_of_row: Vec::new_in(memory),
             group_of_row: Vec::new_in(memory),
-            scratch,
             groups,
             memory: arena,
         }
@@ -139,7 +136,7 @@ impl Work {
     /// Adds the rows to their groups. Each step runs over all of them, so that their cache misses overlap.
     /// The rows must be pinned.
     unsafe fn add(&mut self) -> Result<()> {
-        let Self { keys, sources, rows, hashes, key_of_row, group_of_row, groups, scratch, memory, .. } = self;
+        let Self { keys, sources, rows, hashes, key_of_row, group_of_row, groups, memory, .. } = self;
         if rows.is_empty() {
             return Ok(());
         }
@@ -160,12 +157,13 @@ impl Work {
         for (which, Source { input, column, hasher }) in sources.iter_mut().enumerate() {
             let hasher = match hasher {
                 Some(hasher) => hasher,
-                None => hasher.insert(ValueHasher::new(input.type_oid, input.collation, memory.memory())?),
+                // SAFETY: it is dropped before `memory`.
+                None => hasher.insert(unsafe { LoopHasher::new(input.type_oid, input.collation, memory.memory())? }),
             };
             if keys.is_empty() {
                 hashes.resize(rows.len(), 0);
                 // SAFETY: the rows are pinned, and the column and its hasher are of their table.
-                let (identity, count) = unsafe { hash_all(rows, column, hasher, scratch, hashes)? };
+                let (identity, count) = unsafe { hash_all(rows, column, hasher, hashes)? };
                 groups.sketch(0, which).add_all(identity, &hashes[..count])?;
             } else {
                 // SAFETY: as above.
@@ -174,7 +172,6 @@ impl Work {
                         rows,
                         column,
                         hasher,
-                        scratch,
                         #[inline(always)]
                         |row, value| groups.sketch(group_of_row[row], which).add(value),
                     )?
@@ -231,8 +228,7 @@ unsafe fn no_groups(sources: &[Source], parent: Context) -> Groups {
 unsafe fn hash_all(
     rows: &[HeapTupleHeader],
     column: &Column,
-    hasher: &mut ValueHasher,
-    scratch: &Arena,
+    hasher: &mut LoopHasher,
     hashes: &mut [u64],
 ) -> Result<(Identity, usize)> {
     let (mut identity, mut count) = (Identity::NONE, 0);
@@ -242,7 +238,6 @@ unsafe fn hash_all(
             rows,
             column,
             hasher,
-            scratch,
             #[inline(always)]
             |_, value| {
                 hashes[count] = value.hash;
@@ -257,23 +252,23 @@ unsafe fn hash_all(
 /// Calls `add` with the place and the hash of each row's value, other than NULL.
 ///
 /// # Safety
-/// The rows are live and of the column's table, the hasher is for its type, and `scratch` holds nothing.
+/// The rows are live and of the column's table, and the hasher is for its type.
 #[inline(always)]
 unsafe fn for_each_hash(
     rows: &[HeapTupleHeader],
     column: &Column,
-    hasher: &mut ValueHasher,
-    scratch: &Arena,
+    hasher: &mut LoopHasher,
     mut add: impl FnMut(usize, Hashed) -> Result<()>,
 ) -> Result<()> {
     for (place, &row) in rows.iter().enumerate() {
         // SAFETY: by this function's contract.
         unsafe {
             let Some(value) = column.of(row) else { continue };
-            match hasher.hash_in_place(value) {
-                Some(hashed) => add(place, hashed)?,
-                None => add(place, hasher.hash_using(scratch, value)?)?,
-            }
+            hasher.hash(
+                value,
+                #[inline(always)]
+                |hashed| add(place, hashed),
+            )?;
         }
     }
     Ok(())

@@ -12,7 +12,7 @@ use std::ffi::CStr;
 
 pub enum Holder {
     Sketch(Kind),
-    Array { element: Box<Holder>, element_type: Oid, alignment: usize },
+    Array { element: Box<Holder>, element_type: Oid, width: Width },
     Row(Columns),
 }
 
@@ -46,7 +46,7 @@ impl Holder {
                 let element = Box::new(Self::of(element_type)?);
                 let (mut len, mut by_value, mut alignment) = (0, false, 0);
                 pg_sys::get_typlenbyvalalign(element_type, &mut len, &mut by_value, &mut alignment);
-                return Some(Self::Array { element, element_type, alignment: Width::new(len, alignment).alignment });
+                return Some(Self::Array { element, element_type, width: Width::new(len, alignment) });
             }
             if pg_sys::get_typtype(base) as u8 == pg_sys::TYPTYPE_COMPOSITE {
                 let shape = PgTupleDesc::from_pg_unchecked(pg_sys::lookup_rowtype_tupdesc_copy(base, -1));
@@ -68,8 +68,8 @@ impl Holder {
     fn for_each_member<'a>(&self, content: &'a [u8], visit: &mut dyn FnMut(usize, &Self, Varlena<'a>)) -> Result<()> {
         match self {
             Self::Sketch(_) => Ok(()),
-            Self::Array { element, element_type, alignment } => {
-                layout::for_each_element(content, *element_type, *alignment, |place, it| visit(place, element, it))
+            Self::Array { element, element_type, width } => {
+                layout::for_each_element(content, *element_type, *width, |place, it| visit(place, element, it))
                     .ok_or_else(|| broken("the array does not decode"))
             }
             Self::Row(columns) => layout::for_each_field(content, &columns.widths, |place, it| {

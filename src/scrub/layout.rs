@@ -1,7 +1,7 @@
 //! PostgreSQL's rows, arrays and varlenas as plain bytes. Its own readers trust every length, and so can crash.
 //! A row or an array is given here without its first four bytes, as a varlena's content is.
 
-use crate::pg::tuple::{Width, align};
+use crate::pg::tuple::{Width, max_aligned};
 use pgrx::pg_sys;
 use sketch_core::{Error, Fault};
 
@@ -80,7 +80,7 @@ pub fn for_each_field<'a>(
     let (&[.., count_low, count_high, flags, _, data_start], rest) = row.split_first_chunk::<19>().ok_or(NO_COLUMN)?;
     let stored_columns = usize::from(u16::from_le_bytes([count_low, count_high]) & pg_sys::HEAP_NATTS_MASK as u16);
     let bitmap_len = if u32::from(flags) & pg_sys::HEAP_HASNULL != 0 { stored_columns.div_ceil(8) } else { 0 };
-    if usize::from(data_start) != align(23 + bitmap_len, pg_sys::MAXIMUM_ALIGNOF as usize) {
+    if usize::from(data_start) != max_aligned(23 + bitmap_len) {
         return Err(NO_COLUMN);
     }
     let data = row.get(usize::from(data_start) - HEADER_BYTES..).ok_or(NO_COLUMN)?;
@@ -92,7 +92,7 @@ pub fn for_each_field<'a>(
         last = Some(column);
         // A varlena with a one-byte header is not aligned, and padding is zero.
         if width.len > 0 || data.get(offset) == Some(&0) {
-            offset = align(offset, width.alignment);
+            offset = width.aligned(offset);
         }
         if width.len > 0 {
             offset += width.len as usize;
@@ -110,7 +110,7 @@ pub fn for_each_field<'a>(
 pub fn for_each_element<'a>(
     array: &'a [u8],
     element_type: pg_sys::Oid,
-    alignment: usize,
+    width: Width,
     mut visit: impl FnMut(usize, Varlena<'a>),
 ) -> Option<()> {
     let dimensions = word(array, 0).filter(|&dimensions| dimensions <= pg_sys::MAXDIM as usize)?;
@@ -121,12 +121,12 @@ pub fn for_each_element<'a>(
     })?;
     let bitmap_start = 12 + 8 * dimensions;
     let bitmap = array.get(bitmap_start..)?.get(..if has_nulls { count.div_ceil(8) } else { 0 })?;
-    let start = align(HEADER_BYTES + bitmap_start + bitmap.len(), pg_sys::MAXIMUM_ALIGNOF as usize);
+    let start = max_aligned(HEADER_BYTES + bitmap_start + bitmap.len());
     let data = array.get(start - HEADER_BYTES..).filter(|_| !has_nulls || word(array, 4) == Some(start))?;
     let mut offset = 0;
     for place in (0..count).filter(|place| !has_nulls || bitmap[place / 8] >> (place % 8) & 1 == 1) {
         let element = Varlena::starting(data.get(offset..)?)?;
-        offset = align(offset + element.0.len(), alignment);
+        offset = width.aligned(offset + element.0.len());
         visit(place, element);
     }
     (offset == data.len()).then_some(())

@@ -3,30 +3,28 @@
 use super::generic::decoded;
 use super::hll::Hll;
 use crate::pg::any::Any;
-use crate::pg::call::{Call, Returned};
+use crate::pg::call::Call;
 use crate::pg::varlena::{self, Bytes};
 use pgrx::pg_sys::Datum;
 use sketch_core::hll::foreign::{self, Options};
 
-/// STRICT, but a check that cannot panic needs no stack frame.
+/// The arguments are optional only because a shortcut that cannot panic needs no stack frame.
 #[inline(always)]
-fn hash_word<const LEN: usize>(_: Call, word: Option<i64>, seed: Option<i32>) -> Returned {
-    Ok(word.zip(seed).map(|(word, seed)| foreign::hash(&word.to_le_bytes()[..LEN], seed).into()))
+fn hash_word<const LEN: usize>(_: Call, word: Option<i64>, seed: Option<i32>) -> Option<Datum> {
+    Some(foreign::hash(&word?.to_le_bytes()[..LEN], seed?).into())
 }
 
 #[inline(always)]
-fn hash_in_place(_: Call, value: Option<Bytes>, seed: Option<i32>) -> Option<Datum> {
-    Some(foreign::hash(value?.in_place()?, seed?).into())
+fn hash_in_place(_: Call, value: Bytes, seed: i32) -> Option<Datum> {
+    Some(foreign::hash(value.in_place()?, seed).into())
 }
 
 sql_function! {
-    hll_hash_1 = hash_word::<1>;
-    hll_hash_2 = hash_word::<2>;
-    hll_hash_4 = hash_word::<4>;
-    hll_hash_8 = hash_word::<8>;
-}
+    fn hll_hash_1(_) unless [hash_word::<1>] { Ok(None) }
+    fn hll_hash_2(_) unless [hash_word::<2>] { Ok(None) }
+    fn hll_hash_4(_) unless [hash_word::<4>] { Ok(None) }
+    fn hll_hash_8(_) unless [hash_word::<8>] { Ok(None) }
 
-sql_function! {
     fn hll_hash_bytes(_, value: Bytes, seed: i32) unless [hash_in_place] {
         Ok(Some(value.lend(|bytes| foreign::hash(bytes, seed)).into()))
     }

@@ -6,7 +6,7 @@ use crate::pg::call::{Call, Returned, boxed, null_parameter};
 use crate::pg::function::Message;
 use crate::pg::memory::Context;
 use crate::pg::value::append_utf8;
-use crate::pg::varlena::{self, Bytes};
+use crate::pg::varlena;
 use sketch_core::hash::{Hashed, Key};
 use sketch_core::{Append, Error, Result, Vec};
 use std::ffi::CStr;
@@ -17,19 +17,18 @@ struct LastKey {
     key: Option<Key>,
 }
 
-fn key(call: Call, secret: Bytes) -> Result<Key> {
+#[inline(always)]
+fn key(call: Call, secret: &[u8]) -> Result<Key> {
     let mut last = call.cached(|memory| Ok(LastKey { secret: Vec::new_in(memory), key: None }))?;
-    secret.lend(|secret| {
-        if last.key.is_none() || last.secret[..] != *secret {
-            last.key = None;
-            last.secret.clear();
-            last.secret.append_slice(secret);
-            let mut utf8 = Vec::new_in(Context::current());
-            append_utf8(secret, &mut utf8);
-            last.key = Some(Key::new(&utf8)?);
-        }
-        Ok(last.key.expect("the key was just derived"))
-    })
+    if last.key.is_none() || last.secret[..] != *secret {
+        last.key = None;
+        last.secret.clear();
+        last.secret.append_slice(secret);
+        let mut utf8 = Vec::new_in(Context::current());
+        append_utf8(secret, &mut utf8);
+        last.key = Some(Key::new(&utf8)?);
+    }
+    Ok(last.key.expect("the key was just derived"))
 }
 
 fn parse(bytes: &[u8]) -> Returned {
@@ -40,7 +39,7 @@ fn parse(bytes: &[u8]) -> Returned {
 }
 
 sql_function! {
-    fn keyed(call, value: Any, secret: Option<Bytes>) {
+    fn keyed(call, value: Any, secret: Option<&[u8]>) {
         let secret = secret.ok_or_else(|| null_parameter("key").hint("Without a key every value would be skipped."))?;
         value.hashed_under(&key(call, secret)?)?.map_or(Ok(None), boxed)
     }

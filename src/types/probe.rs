@@ -12,6 +12,7 @@ use sketch_core::envelope::{CRC_BYTES, HEAD_BYTES, Head, Paging, Stored, check_p
 use sketch_core::hash::Hashed;
 use sketch_core::{Result, Vec};
 use std::ops::Range;
+use std::rc::Rc;
 
 /// Fetching one page costs about as much as this many bytes of a whole load.
 const BYTES_FOR_ONE_FETCH: usize = 16 << 10;
@@ -37,27 +38,32 @@ fn probe_unchecked<'a>(filter: &Filter, value: Hashed, fetch: impl Fn(Range<usiz
     filter.contains(value, &mut Unchecked { paging: filter.head.paging, fetch, last: None })
 }
 
+/// All the bytes of a filter, whose pages were checked when they were loaded.
+struct Loaded {
+    paging: Paging,
+    bytes: Vec<u8, Context>,
+}
+
+impl Pages for &Loaded {
+    /// It runs on into the later pages, which no probe of this one reads.
+    #[inline(always)]
+    fn page(&mut self, index: usize) -> Result<&[u8]> {
+        Ok(&self.bytes[index * self.paging.stride()..])
+    }
+}
+
 /// A stored filter that this query has probed.
 struct Known {
     id: u64,
     filter: Filter,
     probes: usize,
-    /// All of its bytes, checked.
-    loaded: Option<Vec<u8, Context>>,
-}
-
-impl Known {
-    #[inline(always)]
-    fn probe_loaded(&self, value: Hashed) -> Option<Result<bool>> {
-        Some(self.filter.contains(value, &mut Stored { head: self.filter.head, bytes: self.loaded.as_ref()? }))
-    }
+    loaded: Option<Rc<Loaded>>,
 }
 
 struct Cache {
     /// In order of id.
     known: Vec<Known, Context>,
-    /// The place in `known` that the last probe used.
-    last: usize,
+    last_loaded: Option<(u64, Filter, Rc<Loaded>)>,
     loaded_bytes: usize,
     /// The checked header of the last filter that was passed in memory, with its bytes.
     last_in_memory: Option<([u8; HEAD_BYTES], Filter)>,
@@ -66,12 +72,13 @@ struct Cache {
 impl Cache {
     fn probe_toasted(&mut self, toasted: Toasted, value: Hashed) -> Result<bool> {
         let place = self.known.binary_search_by_key(&toasted.id, |known| known.id);
-        self.last = place.unwrap_or_else(|index| index);
-        if let Some(answer) = place.ok().and_then(|index| self.known[index].probe_loaded(value)) {
-            return answer;
+        if let Some(Known { filter, loaded: Some(loaded), .. }) = place.ok().map(|index| &self.known[index]) {
+            self.last_loaded = Some((toasted.id, *filter, Rc::clone(loaded)));
+            return filter.contains(value, &mut &**loaded);
         }
         if self.known.len() >= MOST_KNOWN_FILTERS || self.loaded_bytes > hash_memory_limit() {
             self.known.clear();
+            self.last_loaded = None;
             self.loaded_bytes = 0;
             return self.probe_toasted(toasted, value);
         }
@@ -79,16 +86,15 @@ impl Cache {
             let filter = Filter::new(Head::read(toasted.fetch(0..PAGE_BYTES + CRC_BYTES), toasted.len)?)?;
             self.known.insert(index, Known { id: toasted.id, filter, probes: 0, loaded: None });
         }
-        let (memory, known) = (*self.known.allocator(), &mut self.known[self.last]);
+        let (memory, known) = (*self.known.allocator(), &mut self.known[place.unwrap_or_else(|index| index)]);
         known.probes += 1;
         if known.probes == 1 || (known.probes * BYTES_FOR_ONE_FETCH < toasted.len && !toasted.is_compressed) {
             return probe_unchecked(&known.filter, value, |range| toasted.fetch(range));
         }
-        let whole = toasted.load(memory);
-        let answer = known.filter.contains(value, &mut Stored::open::<Context>(&whole)?);
+        let bytes = toasted.load(memory);
+        let paging = Stored::open::<Context>(&bytes)?.head.paging;
         self.loaded_bytes += toasted.len;
-        known.loaded = Some(whole);
-        answer
+        known.filter.contains(value, &mut &**known.loaded.insert(Rc::new(Loaded { paging, bytes })))
     }
 
     /// Nothing says that these are the bytes of the last call, so the page that is read is checked each time.
@@ -108,17 +114,19 @@ impl Cache {
 }
 
 #[inline(always)]
-fn probe_last_loaded(call: Call, filter: Option<Bytes>, value: Any) -> Option<Datum> {
-    let (id, cache) = (Toasted::of(filter?)?.id, call.already_cached::<Cache>()?.try_borrow_mut().ok()?);
-    let known = cache.known.get(cache.last).filter(|known| known.id == id)?;
-    known.probe_loaded(value.hashed_in_place()?)?.ok().map(Datum::from)
+fn probe_last_loaded(call: Call, filter: Bytes, value: Any) -> Option<Datum> {
+    let (id, value) = (Toasted::of(filter)?.id, value.hashed_in_place()?);
+    let cache = call.already_cached::<Cache>()?.try_borrow_mut().ok()?;
+    let (_, filter, loaded) = cache.last_loaded.as_ref().filter(|(last, ..)| *last == id)?;
+    filter.contains(value, &mut &**loaded).ok().map(Datum::from)
 }
 
 sql_function! {
     fn bloom_contains(call, filter: Bytes, value: Any) unless [probe_last_loaded] {
         let Some(value) = value.hashed()? else { return Ok(None) };
-        let mut cache =
-            call.cached(|memory| Ok(Cache { known: Vec::new_in(memory), last: 0, loaded_bytes: 0, last_in_memory: None }))?;
+        let mut cache = call.cached(|memory| {
+            Ok(Cache { known: Vec::new_in(memory), last_loaded: None, loaded_bytes: 0, last_in_memory: None })
+        })?;
         let is_in = match Toasted::of(filter) {
             Some(toasted) => cache.probe_toasted(toasted, value)?,
             None => filter.lend(|bytes| cache.probe_in_memory(bytes, value))?,

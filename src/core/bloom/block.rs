@@ -22,11 +22,15 @@ fn for_each_bit(hash: u64, probes: u8, mut visit: impl FnMut(usize, u32)) {
         seed = seed.wrapping_add(STEP);
         let product = u128::from(seed ^ seed >> 32) * u128::from(MULTIPLIER);
         let mut bits = product as u64 ^ (product >> 64) as u64;
-        for _ in 0..remaining.min(7) {
+        // A fixed count, so that the loop is unrolled wherever it is inlined.
+        for done in 0..7 {
+            if done == remaining {
+                return;
+            }
             visit(bits as usize % BLOCK_BITS / 64, bits as u32 % 64);
             bits >>= 9;
         }
-        remaining = remaining.saturating_sub(7);
+        remaining -= 7;
     }
 }
 

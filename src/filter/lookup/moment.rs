@@ -27,8 +27,8 @@ pub struct Moment {
 
 impl Moment {
     pub fn now() -> Moment {
-        // SAFETY: both are copied at once.
-        let (snapshot, search_path) = unsafe { (snapshot(), search_path()) };
+        // SAFETY: both are copied at once, and the setting is never null.
+        let (snapshot, search_path) = unsafe { (snapshot(), CStr::from_ptr(pg_sys::namespace_search_path)) };
         Moment {
             role: role(),
             activity: watch::activity(),
@@ -39,13 +39,14 @@ impl Moment {
     }
 
     pub fn is_now(&self) -> bool {
-        // SAFETY: both are compared at once.
-        let (snapshot, search_path) = unsafe { (snapshot(), search_path()) };
+        // SAFETY: the snapshot is compared at once, and the setting is never null.
+        let (snapshot, has_same_path) =
+            unsafe { (snapshot(), libc::strcmp(self.search_path.as_ptr(), pg_sys::namespace_search_path) == 0) };
         self.activity == watch::activity()
             && self.bounds == (snapshot.xmin, snapshot.xmax, snapshot.curcid)
             && self.running == running(snapshot)
             && self.role == role()
-            && *self.search_path == *search_path
+            && has_same_path
     }
 }
 
@@ -80,13 +81,6 @@ unsafe fn snapshot<'a>() -> &'a pg_sys::SnapshotData {
 fn running(snapshot: &pg_sys::SnapshotData) -> [&[TransactionId]; 2] {
     // SAFETY: a snapshot holds that many ids.
     unsafe { [slice(snapshot.xip, snapshot.xcnt as usize), slice(snapshot.subxip, snapshot.subxcnt as usize)] }
-}
-
-/// # Safety
-/// The setting is not changed during `'a`.
-unsafe fn search_path<'a>() -> &'a CStr {
-    // SAFETY: the setting is never null.
-    unsafe { CStr::from_ptr(pg_sys::namespace_search_path) }
 }
 
 fn role() -> Oid {

@@ -99,21 +99,6 @@ impl ValueHasher {
         Some(Hashed { hash, identity: Identity::plain(self.class) })
     }
 
-    /// Hashes what `hash_in_place` cannot, in a loop that nothing else cancels or frees memory in.
-    ///
-    /// # Safety
-    /// As for `hash`, and `scratch` holds nothing that is used again.
-    #[inline(never)]
-    pub unsafe fn hash_using(&mut self, scratch: &Arena, datum: Datum) -> Result<Hashed> {
-        pgrx::check_for_interrupts!();
-        // SAFETY: by this function's contract. What the hasher keeps is in its own context.
-        unsafe {
-            let hashed = scratch.enter(|| self.hash_encoded(datum));
-            scratch.reset();
-            hashed
-        }
-    }
-
     #[inline(never)]
     unsafe fn hash_encoded(&mut self, datum: Datum) -> Result<Hashed> {
         // SAFETY: as for `hash`.
@@ -153,6 +138,46 @@ impl ValueHasher {
             self.class = self.encoder.class();
         }
         Ok(&self.buffer)
+    }
+}
+
+/// A hasher for a loop in which nothing else frees memory or looks for a cancel.
+pub struct LoopHasher {
+    hasher: ValueHasher,
+    /// For what hashing one value detoasts or folds.
+    scratch: Arena,
+}
+
+impl LoopHasher {
+    /// # Safety
+    /// `memory` is not reset while the result is used or dropped.
+    pub unsafe fn new(type_oid: pg_sys::Oid, collation: pg_sys::Oid, memory: Context) -> Result<Self> {
+        // SAFETY: by this function's contract. Nothing is kept in the arena.
+        Ok(Self { hasher: ValueHasher::new(type_oid, collation, memory)?, scratch: unsafe { Arena::under(memory) } })
+    }
+
+    /// # Safety
+    /// As for `ValueHasher::hash`.
+    #[inline(always)]
+    pub unsafe fn hash<R>(&mut self, datum: Datum, take: impl FnOnce(Hashed) -> Result<R>) -> Result<R> {
+        // SAFETY: by this function's contract.
+        unsafe {
+            match self.hasher.hash_in_place(datum) {
+                Some(hashed) => take(hashed),
+                None => take(self.hash_and_reset(datum)?),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn hash_and_reset(&mut self, datum: Datum) -> Result<Hashed> {
+        pgrx::check_for_interrupts!();
+        // SAFETY: as for `hash`. What the hasher keeps is in its own context.
+        unsafe {
+            let hashed = self.scratch.enter(|| self.hasher.hash_encoded(datum));
+            self.scratch.reset();
+            hashed
+        }
     }
 }
 
