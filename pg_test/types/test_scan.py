@@ -195,8 +195,7 @@ def test_a_finished_partition_gives_its_memory_back(session):
     query = "SELECT tenant, hll_add_agg(at) FROM parted GROUP BY tenant"
     assert session.plan(query).count("SketchScan") == 3
     session.run(f"BEGIN; DECLARE groups CURSOR FOR {query}; FETCH groups")
-    held = "SELECT max(total_bytes) FROM pg_backend_memory_contexts WHERE name = 'pg_sketch'"
-    assert session.value(held) <= 1024
+    assert session.value("SELECT count(*) FROM pg_backend_memory_contexts WHERE name = 'pg_sketch'") == 0
 
 
 def test_rescans_compile_their_bounds_once(session):
