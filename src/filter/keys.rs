@@ -8,12 +8,10 @@ use super::sys::slice;
 use crate::pg::error::{raise, raise_with};
 use crate::pg::memory::Context;
 use crate::pg::names::type_name;
-use crate::pg::value::ValueHasher;
+use crate::pg::value::LoopHasher;
 
 pub struct KeyHasher {
-    columns: sketch_core::Vec<ValueHasher, Context>,
-    /// For what hashing detoasts or folds: an INSERT never frees the context that it calls an index in.
-    scratch: Context,
+    columns: sketch_core::Vec<LoopHasher, Context>,
 }
 
 impl KeyHasher {
@@ -22,11 +20,11 @@ impl KeyHasher {
     pub unsafe fn new(index: pg_sys::Relation, memory: Context) -> KeyHasher {
         let mut columns = sketch_core::Vec::new_in(memory);
         // SAFETY: the caller's promise.
-        columns.extend(
-            unsafe { key_types(index) }
-                .map(|(oid, collation)| ValueHasher::new(oid, collation, memory).unwrap_or_else(|error| raise(error))),
-        );
-        KeyHasher { columns, scratch: memory.child() }
+        columns.extend(unsafe {
+            key_types(index)
+                .map(|(oid, collation)| LoopHasher::new(oid, collation, memory).unwrap_or_else(|error| raise(error)))
+        });
+        KeyHasher { columns }
     }
 
     /// The key's hash, or none if a column is NULL, since such a key equals nothing.
@@ -34,17 +32,6 @@ impl KeyHasher {
     /// # Safety
     /// `values` and `nulls` have an entry of the right type for each column.
     pub unsafe fn hash(&mut self, values: *const Datum, nulls: *const bool) -> Option<u64> {
-        let scratch = self.scratch;
-        // SAFETY: the caller's promise.
-        let key = scratch.enter(|| unsafe { self.combine(values, nulls) });
-        // SAFETY: the context is live. Most keys allocate nothing, and the test saves them a call.
-        if !unsafe { (*scratch.0).isReset } {
-            scratch.reset();
-        }
-        key
-    }
-
-    unsafe fn combine(&mut self, values: *const Datum, nulls: *const bool) -> Option<u64> {
         let mut key = 0;
         for (column, hasher) in self.columns.iter_mut().enumerate() {
             // SAFETY: the caller's promise.
@@ -52,7 +39,7 @@ impl KeyHasher {
                 if *nulls.add(column) {
                     return None;
                 }
-                hasher.hash(*values.add(column))
+                hasher.hash(*values.add(column), Ok)
             };
             key = hashed.unwrap_or_else(|error| raise(error)).hash ^ scramble(key, 0);
         }

@@ -3,7 +3,7 @@
 use pgrx::is_a;
 use pgrx::pg_sys::{self, AlterTableType, Datum, NodeTag, Oid};
 
-use crate::pg::list::pointers;
+use crate::pg::list::{list_of, pointers};
 
 struct Removal {
     table: *mut pg_sys::RangeVar,
@@ -54,9 +54,7 @@ pub unsafe fn call_helper(name: &std::ffi::CStr, arguments: [(Oid, Datum); 3]) -
     let (types, [a, b, c]) = (arguments.map(|(type_oid, _)| type_oid), arguments.map(|(_, value)| value));
     // SAFETY: the function is found by the types of these values.
     unsafe {
-        let name = [c"sketch_store", name].iter().fold(std::ptr::null_mut(), |name, part| {
-            pg_sys::lappend(name, pg_sys::makeString(part.as_ptr().cast_mut()).cast())
-        });
+        let name = list_of([c"sketch_store", name].map(|part| pg_sys::makeString(part.as_ptr().cast_mut())));
         let function = pg_sys::LookupFuncName(name, types.len() as i32, types.as_ptr(), false);
         pg_sys::OidFunctionCall3Coll(function, pg_sys::DEFAULT_COLLATION_OID, a, b, c)
     }

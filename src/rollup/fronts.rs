@@ -30,8 +30,8 @@ unsafe fn call_of_reader(request: *mut pg_sys::Node) -> Option<*mut pg_sys::Func
 }
 
 sql_function! {
-    fn plan_level_rows(call) {
+    fn plan_level_rows(_, request: Datum) {
         // SAFETY: it is declared as that support function.
-        Ok(Some(unsafe { call_of_reader(call.required(0).cast_mut_ptr()) }.map_or(Datum::null(), Datum::from)))
+        Ok(Some(unsafe { call_of_reader(request.cast_mut_ptr()) }.map_or(Datum::null(), Datum::from)))
     }
 }

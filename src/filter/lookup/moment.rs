@@ -27,32 +27,34 @@ pub struct Moment {
 
 impl Moment {
     pub fn now() -> Moment {
-        let snapshot = snapshot();
+        // SAFETY: both are copied at once, and the setting is never null.
+        let (snapshot, search_path) = unsafe { (snapshot(), CStr::from_ptr(pg_sys::namespace_search_path)) };
         Moment {
             role: role(),
             activity: watch::activity(),
-            search_path: search_path().to_owned(),
+            search_path: search_path.to_owned(),
             bounds: (snapshot.xmin, snapshot.xmax, snapshot.curcid),
             running: running(snapshot).map(<[_]>::to_vec),
         }
     }
 
     pub fn is_now(&self) -> bool {
-        let snapshot = snapshot();
+        // SAFETY: the snapshot is compared at once, and the setting is never null.
+        let (snapshot, has_same_path) =
+            unsafe { (snapshot(), libc::strcmp(self.search_path.as_ptr(), pg_sys::namespace_search_path) == 0) };
         self.activity == watch::activity()
             && self.bounds == (snapshot.xmin, snapshot.xmax, snapshot.curcid)
             && self.running == running(snapshot)
             && self.role == role()
-            && *self.search_path == *search_path()
+            && has_same_path
     }
 }
 
 /// The active snapshot's xmin with its epoch, or none if only the table may answer:
 /// under SERIALIZABLE a "no" must leave predicate locks for a later insert to conflict with.
 pub fn full_xmin() -> Option<u64> {
-    let snapshot = snapshot();
-    // SAFETY: a backend has one thread.
-    let is_serializable = unsafe { pg_sys::XactIsoLevel } == pg_sys::XACT_SERIALIZABLE as i32;
+    // SAFETY: a backend has one thread, and nothing here pops the snapshot.
+    let (snapshot, is_serializable) = unsafe { (snapshot(), pg_sys::XactIsoLevel == pg_sys::XACT_SERIALIZABLE as i32) };
     if is_serializable || snapshot.snapshot_type != pg_sys::SnapshotType::SNAPSHOT_MVCC {
         return None;
     }
@@ -60,8 +62,9 @@ pub fn full_xmin() -> Option<u64> {
     next.checked_sub((next as u32).wrapping_sub(snapshot.xmin.into_inner()).into())
 }
 
-/// The references below are valid until the call returns to PostgreSQL.
-fn snapshot<'call>() -> &'call pg_sys::SnapshotData {
+/// # Safety
+/// The snapshot stays active for `'a`.
+unsafe fn snapshot<'a>() -> &'a pg_sys::SnapshotData {
     // SAFETY: the snapshot is read only if there is one.
     unsafe {
         if !ActiveSnapshotSet() {
@@ -78,11 +81,6 @@ fn snapshot<'call>() -> &'call pg_sys::SnapshotData {
 fn running(snapshot: &pg_sys::SnapshotData) -> [&[TransactionId]; 2] {
     // SAFETY: a snapshot holds that many ids.
     unsafe { [slice(snapshot.xip, snapshot.xcnt as usize), slice(snapshot.subxip, snapshot.subxcnt as usize)] }
-}
-
-fn search_path<'call>() -> &'call CStr {
-    // SAFETY: the setting is never null.
-    unsafe { CStr::from_ptr(pg_sys::namespace_search_path) }
 }
 
 fn role() -> Oid {

@@ -11,8 +11,9 @@ mod scalar;
 pub use foreign::ForeignHasher;
 pub use scalar::{append_utf8, server_text, unpadded};
 
-use super::memory::Context;
+use super::memory::{Arena, Context};
 use super::varlena;
+use allocator_api2::boxed::Box;
 use container::{Array, Range, Row};
 use pgrx::pg_sys::{self, Datum};
 use scalar::Scalar;
@@ -44,9 +45,9 @@ enum Form {
     Bytes,
     Uuid,
     Scalar(Scalar),
-    Array(&'static mut Array),
-    Range(&'static mut Range),
-    Row(&'static mut Row),
+    Array(Box<Array, Context>),
+    Range(Box<Range, Context>),
+    Row(Box<Row, Context>),
     /// The result of `sketch_keyed`.
     Hashed,
     /// An `hll_hashval`.
@@ -137,6 +138,46 @@ impl ValueHasher {
             self.class = self.encoder.class();
         }
         Ok(&self.buffer)
+    }
+}
+
+/// A hasher for a loop in which nothing else frees memory or looks for a cancel.
+pub struct LoopHasher {
+    hasher: ValueHasher,
+    /// For what hashing one value detoasts or folds.
+    scratch: Arena,
+}
+
+impl LoopHasher {
+    /// # Safety
+    /// `memory` is not reset while the result is used or dropped.
+    pub unsafe fn new(type_oid: pg_sys::Oid, collation: pg_sys::Oid, memory: Context) -> Result<Self> {
+        // SAFETY: by this function's contract. Nothing is kept in the arena.
+        Ok(Self { hasher: ValueHasher::new(type_oid, collation, memory)?, scratch: unsafe { Arena::under(memory) } })
+    }
+
+    /// # Safety
+    /// As for `ValueHasher::hash`.
+    #[inline(always)]
+    pub unsafe fn hash<R>(&mut self, datum: Datum, take: impl FnOnce(Hashed) -> Result<R>) -> Result<R> {
+        // SAFETY: by this function's contract.
+        unsafe {
+            match self.hasher.hash_in_place(datum) {
+                Some(hashed) => take(hashed),
+                None => take(self.hash_and_reset(datum)?),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn hash_and_reset(&mut self, datum: Datum) -> Result<Hashed> {
+        pgrx::check_for_interrupts!();
+        // SAFETY: as for `hash`. What the hasher keeps is in its own context.
+        unsafe {
+            let hashed = self.scratch.enter(|| self.hasher.hash_encoded(datum));
+            self.scratch.reset();
+            hashed
+        }
     }
 }
 
