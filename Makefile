@@ -12,7 +12,7 @@ BUILT = target/pg$(MAJOR)
 VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" pg_sketch.control)
 # The commit of each release that sql/migrations starts from.
 COMMIT_0.1.0 := f7a90cc
-RELEASES := $(patsubst sql/migrations/from_%.sql,%,$(wildcard sql/migrations/from_*.sql))
+RELEASES := $(patsubst sql/migrations/from_%,%,$(wildcard sql/migrations/from_*))
 VENV := target/venv
 PYTHON := PYTHONPATH=pg_test $(VENV)/bin/python
 SCALE ?= 1

@@ -10,7 +10,7 @@ export LC_ALL=C
 # A file calls only what comes before it.
 code=({types,filter,rollup,checks,privacy,damage,dump}/*.sql)
 schema=(schema/*.sql)
-mapfile -t migrations < <(printf '%s\n' migrations/from_*.sql | sort -V)
+mapfile -t migrations < <(printf '%s\n' migrations/from_*/*.sql | sort -V)
 
 assemble() {
   local name=$1 file
@@ -23,6 +23,8 @@ assemble() {
 rm -f "$out"/pg_sketch--*.sql
 assemble "$version" "${schema[0]}" script/tools.sql "${schema[@]:1}" "${code[@]}"
 for first in "${!migrations[@]}"; do
-  release=$(basename "${migrations[first]#*from_}" .sql)
-  assemble "$release--$version" script/{tools,update_begin}.sql "${migrations[@]:first}" "${code[@]}" script/update_end.sql
+  name=$(dirname "${migrations[first]#*from_}")--$version
+  # An update runs the migrations from its release's first one on.
+  [ -e "$out/pg_sketch--$name.sql" ] ||
+    assemble "$name" script/{tools,update_begin}.sql "${migrations[@]:first}" "${code[@]}" script/update_end.sql
 done

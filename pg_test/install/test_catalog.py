@@ -1,6 +1,7 @@
 """What the extension installs, and that installing and calling it run no one else's code."""
 
 import re
+from pathlib import Path
 
 import rollup_support as rollup
 from harness.cluster import ROOT
@@ -69,9 +70,9 @@ def test_calls_ignore_a_search_path_that_shadows_the_catalog(db):
     session.run("SELECT sketch.reconcile('visits', 2), sketch.erase('visits', 'user_id', 7); TABLE sketch.rollups")
 
 
-def test_a_file_of_sql_calls_only_what_comes_before_it():
-    script = next((ROOT / "target").glob("pg*/pg_sketch--*[0-9].sql"))
-    script = script.with_name(f"pg_sketch--{script.stem.rpartition('--')[2]}.sql")
+def test_a_file_of_sql_calls_only_what_comes_before_it(db):
+    script = Path(db.cluster.installation.run("pg_config", "--sharedir").strip()) / "extension"
+    script /= db.value("SELECT format('pg_sketch--%s.sql', extversion) FROM pg_extension WHERE extname = 'pg_sketch'")
     files = re.findall(r"(?ms)^-- (sql/\S+)\n(.*?)(?=^-- sql/|\Z)", script.read_text())
     assert sorted(name for name, _ in files if "/script/" not in name) == sorted(
         str(path.relative_to(ROOT)) for path in ROOT.glob("sql/*/*") if path.parent.name not in ("script", "migrations")

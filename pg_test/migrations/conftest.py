@@ -3,7 +3,7 @@ import pytest
 from harness import Installation
 from harness.cluster import ROOT
 
-RELEASES = sorted(path.stem.removeprefix("from_") for path in ROOT.glob("sql/migrations/from_*.sql"))
+RELEASES = sorted(path.name.removeprefix("from_") for path in ROOT.glob("sql/migrations/from_*"))
 
 
 @pytest.fixture(scope="module", params=RELEASES)
