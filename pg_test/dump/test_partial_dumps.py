@@ -89,9 +89,10 @@ def test_data_that_follows_its_schema_brings_no_corrections(db, cluster):
         restore(archive, restored, "--data-only", "--table=catalog")
 
 
-@pytest.mark.parametrize("left_out", ["sketch_store.*", "sketch_store.rollup_*", "sketch_store.catalog"])
+@pytest.mark.parametrize("left_out", ["*", "rollup_*", "catalog", "*_level_1", "*_notes", "*_fence"])
 def test_a_rollup_whose_data_was_left_out_counts_the_source_again(db, left_out):
-    restored = load(ready(db), f"--exclude-table-data={left_out}")
+    ready(db).run("UPDATE events SET user_id = 9000 WHERE at < '2024-03-03'")
+    restored = load(db, f"--exclude-table-data=sketch_store.{left_out}")
     check_before_and_after_refresh(restored)
     assert restored.value("SELECT sum(events) FROM sketch.buckets WHERE level = '1 day'") == 2000
 
@@ -99,9 +100,11 @@ def test_a_rollup_whose_data_was_left_out_counts_the_source_again(db, left_out):
 @pytest.mark.parametrize(
     ("option", "lacks"),
     [
-        ("--exclude-table-data=sketch_store.rollup_*", "the rows of its tables"),
+        ("--exclude-table-data=sketch_store.rollup_*", "the rows of sketch_store.rollup_1_fence"),
+        ("--exclude-table-data=sketch_store.*_level_2", "the rows of sketch_store.rollup_1_level_2"),
+        ("--exclude-table-data=sketch_store.*_late", "the rows of sketch_store.rollup_1_late"),
         ("--exclude-table-data=sketch_store.catalog", "the rows of sketch_store.catalog"),
-        ("--section=pre-data --section=data", "its indexes"),
+        ("--section=pre-data --section=data", "its triggers"),
     ],
 )
 def test_a_rollup_that_lacks_its_history_or_its_triggers_says_so(db, option, lacks):
@@ -115,6 +118,41 @@ def test_a_rollup_that_lacks_its_history_or_its_triggers_says_so(db, option, lac
     add(restored, "2024-04-03")
     restored.run("SELECT sketch.drop_rollup('visits')")
     assert restored.column(LEFTOVERS) == []
+
+
+@pytest.mark.parametrize("option", ["--exclude-table=april", "--exclude-table-data=april"])
+def test_source_rows_that_were_left_out_are_counted_only_behind_the_horizon(db, option):
+    with_history(db).run("SELECT sketch.certify('visits', 'user_id', '2024-04-10', '2024-04-11')")
+    restored = load(db, option)
+    restored.run("DELETE FROM history WHERE at >= '2024-04-01'")
+    if "data" in option:
+        for table in ["events", "history"]:
+            add(restored, "2024-04-03", table=table)
+    check_before_and_after_refresh(restored, truth="history")
+    assert restored.value("SELECT count(*) FROM sketch.ledger") == 1
+
+
+def restore_despite_errors(archive, db, *options):
+    with pytest.raises(AssertionError, match="errors ignored on restore"):
+        db.cluster.installation.run("pg_restore", "-d", db.cluster.conninfo(db.name), *options, archive)
+
+
+@pytest.mark.parametrize("options", ["", "--clean --if-exists", "--data-only --disable-triggers"])
+def test_the_dump_of_another_database_leaves_a_rollup_alone(db, cluster, options):
+    other = cluster.database()
+    other.run("CREATE SCHEMA app; SET search_path = app, public")
+    create_events(other)
+    fill(other)
+    create_rollup(other, name="hits")
+    other.run("SELECT sketch.expire('hits', '2024-04-10')")
+    add(other, "2024-03-02")
+    restore_despite_errors(dump(other), with_history(db), *options.split())
+    assert_goes_on(db)
+
+
+def test_data_restored_into_the_rollup_that_it_came_from_is_refused(db):
+    restore_despite_errors(dump(with_history(db)), db, "--data-only", "--disable-triggers", "--schema=sketch_store")
+    assert_goes_on(db)
 
 
 def test_a_restore_by_sections_ends_whole(db, cluster):
@@ -159,6 +197,14 @@ def test_a_schema_restored_beside_a_rollup_of_the_same_name_and_id_leaves_that_o
     check_before_and_after_refresh(target)
 
 
+def test_views_that_a_policy_reads_are_not_dropped(db, cluster):
+    in_schema_app(db).run("CREATE POLICY quota ON events AS RESTRICTIVE USING ((SELECT min(sum) FROM report) < 10)")
+    target = load(db, "--schema=app", into=cluster.database())
+    wait_until(lambda: target.value("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()") == 1)
+    assert target.column("SELECT polname FROM pg_policy") == ["quota"]
+    target.fails("2BP01", "SELECT sketch.drop_rollup('visits')", says="policy quota")
+
+
 def test_views_restored_alone_say_so_and_make_way_for_a_rollup(db, cluster):
     target = load(ready(db), "--table=visits_1_*", into=cluster.database())
     target.fails("42704", "TABLE visits_1_day", says='rollup "visits" does not exist')
@@ -192,8 +238,36 @@ def test_a_dump_of_a_newer_release_is_refused(db, options):
 def test_the_settings_of_a_restore_lose_nothing(db, statement):
     session = with_history(db).connect()
     session.run(f"{AS_A_RESTORE}; {statement}")
-    session.fails("2BP01", "DROP TABLE public.april")
+    for part in ["TABLE public.april", "VIEW sketch_store.rollup_1_group", "TABLE sketch_store.rollup_1_notes"]:
+        session.fails("2BP01", f"DROP {part}")
     assert_goes_on(db)
+
+
+@pytest.mark.parametrize(
+    "part", ["VIEW sketch_store.rollup_1_level_2_numbers", "FUNCTION sketch_store.rollup_1_definition"]
+)
+def test_a_part_that_holds_nothing_is_made_again(db, part):
+    with_history(db).run(f"DROP {part} CASCADE")
+    assert total_events(load(db, "--schema-only")) == 0
+    assert_goes_on(db)
+
+
+def test_a_rollup_without_indexes_restores(db):
+    ready(db, dimensions="{}", levels="{1 day}").run("DROP INDEX sketch_store.rollup_1_level_1_bucket_idx")
+    assert total_events(load(db)) == 2000
+
+
+def test_a_view_of_another_owner_outlasts_the_restore_of_a_table_beside_it(db, cluster):
+    other = cluster.database()
+    other.run(
+        "CREATE TABLE logs (at timestamptz PRIMARY KEY, u int); SELECT sketch.create_rollup('l', 'logs', 'at', '{u}')"
+    )
+    ready(db).run(f"ALTER VIEW visits_1_day OWNER TO {new_role(db, 'bi')}")
+    load(other, "--table=logs", into=db)
+    wait_until(lambda: db.value("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()") == 1)
+    check(db)
+    db.run("SELECT sketch.drop_rollup('visits')")
+    assert db.column(LEFTOVERS) == []
 
 
 def test_a_clean_restore_that_stops_early_leaves_the_rollup_right(db):

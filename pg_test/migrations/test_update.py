@@ -116,12 +116,13 @@ def test_what_owners_and_administrators_changed_stays(old):
         ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO {role}; GRANT SELECT ON events TO {role};
         CREATE SCHEMA bi; ALTER VIEW visits_1_week SET SCHEMA bi; ALTER VIEW bi.visits_1_week RENAME TO weekly;
         ALTER VIEW bi.weekly RENAME events TO hits; DROP VIEW visits_1_hour; CREATE TABLE visits_between (mine int);
-        ALTER TABLE events RENAME user_id TO visitor
+        ALTER TABLE events RENAME user_id TO visitor; ALTER VIEW visits_1_month OWNER TO {role};
+        ALTER FUNCTION visits_between SECURITY DEFINER SET work_mem = '1GB'
     """)
     changed = f"""
         SELECT has_table_privilege('public', 'sketch.ledger', 'SELECT'), to_regclass('visits_1_hour'),
                (SELECT array_agg(relacl::text ORDER BY relname) FROM pg_class WHERE relname ~ '^(visits_1|weekly)'),
-               (SELECT array_agg(proacl::text ORDER BY proname) FROM pg_proc
+               (SELECT array_agg((proacl, prosecdef, proconfig)::text ORDER BY proname) FROM pg_proc
                 WHERE proname IN ('erase', 'hll_export', 'visits_between', 'capture')),
                col_description('visits_1_day'::regclass, 6), (SELECT sum(hits) FROM bi.weekly),
                has_table_privilege('{role}', 'sketch_internal.hash_key', 'SELECT')
@@ -132,6 +133,27 @@ def test_what_owners_and_administrators_changed_stays(old):
     assert db.connect(role).value("SELECT sum(events) FROM visits_1_day") == 2000 == total_events(db)
     db.run("SELECT sketch.drop_rollup('visits'); DROP TABLE visits_between")
     assert db.column(LEFTOVERS) == [] == db.column("SELECT relname FROM pg_class WHERE relname ~ 'visits|weekly'")
+
+
+def test_lookalikes_neither_stop_the_update_nor_gain_by_it(old):
+    owner = new_role(old, "owner")
+    ready(owner)
+    old.run("CREATE VIEW admins AS SELECT * FROM sketch_store.rollup_1_group")
+    between, level = (old.value(f"SELECT 'sketch_internal.read_{name}'::regproc::oid") for name in ["between", "level"])
+    owner.run(f"""
+        CREATE VIEW visits_extra AS
+            SELECT '{level}'::regproc::text AS "sketch_internal.read_level('visits'::text, 1, true)" FROM events;
+        DROP FUNCTION visits_between;
+        CREATE FUNCTION visits_between(starts timestamptz, ends timestamptz, filter jsonb) RETURNS SETOF admins
+        LANGUAGE sql BEGIN ATOMIC
+            SELECT (NULL::admins).*
+            FROM (SELECT '{between}'::regproc AS "sketch_internal.read_between('visits'::text") x;
+        END
+    """)
+    theirs = "SELECT viewowner, definition FROM pg_views WHERE viewname IN ('admins', 'visits_extra') ORDER BY viewname"
+    before = old.rows(theirs)
+    db = updated(old)
+    assert db.rows(theirs) == before and db.value("SELECT sum(events) FROM visits_1_day") == 2000
 
 
 def test_the_between_function_keeps_the_collations_of_its_columns(old):
@@ -174,7 +196,7 @@ def test_writes_are_counted_before_during_and_after_the_update(old):
     def writer(session):
         def step():
             user = next(numbers)
-            add(session, f"2024-03-{user % 28 + 1:02}", user)
+            add(session, f"2024-03-{user % 28 + 1:02}", 1000 + user % 300)
             if user % 20 == 0:
                 session.run(f"CREATE TABLE t{user} (); ALTER TABLE t{user} ADD n int; DROP TABLE t{user}")
 
@@ -226,6 +248,18 @@ def test_an_open_write_does_not_hold_up_the_update_and_an_open_read_only_the_upd
     db.run(UPDATE)
     writer.run("COMMIT")
     check_before_and_after_refresh(db)
+
+
+def test_reads_that_leave_no_gap_do_not_starve_the_update(old):
+    def reader(session):
+        return lambda: session.run("BEGIN; TABLE visits_1_day; SELECT pg_sleep(0.6); TABLE visits_1_week; COMMIT")
+
+    db = installed(ready(old))
+    with names.in_background(reader(old.connect())):
+        time.sleep(0.3)
+        with names.in_background(reader(old.connect())):
+            db.run(f"SET statement_timeout = '60s'; {UPDATE}")
+    check(db)
 
 
 def test_a_connection_with_the_old_library_is_told_to_connect_again(old):

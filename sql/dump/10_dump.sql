@@ -15,6 +15,17 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.require_dumpable IS 'refuses a dump that would have to leave something out';
 
+CREATE OR REPLACE FUNCTION sketch_internal.rows_to_await(r sketch_internal.rollup) RETURNS jsonb
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN coalesce(r.awaited_rows, (
+    SELECT jsonb_object_agg(relation, rows) FILTER (WHERE rows > 0) FROM (
+      SELECT identity::regclass, 1000 FROM sketch_internal.stored_parts(r.id) WHERE kind = 'TABLE'
+      UNION ALL SELECT unnest(sketch_internal.descendants(ARRAY[r.source])), 1
+    ) tables(relation, most), sketch_internal.rows_up_to(relation, most) rows));
+END $$;
+COMMENT ON FUNCTION sketch_internal.rows_to_await IS 'how a restore can tell that a dump left out the rows of a table';
+
 CREATE OR REPLACE FUNCTION sketch_store.dump_catalog() RETURNS TABLE (relation text, entry json, version text)
   STABLE LANGUAGE sketch_definer AS $$
 DECLARE
@@ -31,7 +42,11 @@ BEGIN
     ORDER BY relname <> 'rollup', relname = 'source_tree', relname
   LOOP
     RETURN QUERY EXECUTE format(
-      'SELECT %1$L::text, to_json(t), text ''@version@'' FROM sketch_internal.%1$I t WHERE %2$s', catalog,
+      'SELECT %1$L::text, %2$s, text ''@version@'' FROM sketch_internal.%1$I t WHERE %3$s', catalog,
+      CASE catalog
+        WHEN 'rollup' THEN $sql$ (to_jsonb(t) || jsonb_build_object(
+                                    'awaited_rows', sketch_internal.rows_to_await(t)))::json $sql$
+        ELSE 'to_json(t)' END,
       CASE catalog
         WHEN 'reader' THEN 'role IN (SELECT oid FROM pg_roles)'
         WHEN 'damage' THEN $sql$ relation IN (SELECT oid FROM pg_class WHERE relpersistence <> 't')

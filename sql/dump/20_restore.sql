@@ -56,9 +56,15 @@ BEGIN
   -- A dump may have no grants. After --disable-triggers, they would no longer fire in logical replication.
   PERFORM sketch_internal.open_level_readers(r),
           sketch_internal.enable_triggers(r, sketch_internal.descendants(ARRAY[r.source]));
-  PERFORM sketch_internal.finish_arrival(r);
+  PERFORM sketch_internal.finish_arrival(r, expects_more => true);
 END $$;
 COMMENT ON FUNCTION sketch_internal.adapt_arrival IS 'once the catalog has a rollup, brings its parts to this release';
+
+CREATE OR REPLACE FUNCTION sketch_internal.restored_among(names json) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN ARRAY(SELECT name FROM json_array_elements_text(names) name WHERE to_regclass(name) IS NOT NULL);
+END $$;
+COMMENT ON FUNCTION sketch_internal.restored_among IS 'those of some tables that the dump has brought';
 
 CREATE OR REPLACE FUNCTION sketch_internal.restore_entry() RETURNS trigger LANGUAGE sketch_definer AS $$
 DECLARE
@@ -82,9 +88,13 @@ BEGIN
         AND NOT EXISTS (SELECT FROM sketch_internal.rollup WHERE id::text = NEW.entry ->> 'rollup_id') THEN
     PERFORM sketch_internal.delete_from_catalog((NEW.entry ->> 'rollup_id')::integer);
   ELSIF NEW.relation = 'source_tree' THEN
-    PERFORM sketch_internal.enter_row(target, (NEW.entry::jsonb - 'dropped' || jsonb_build_object('departed', ARRAY(
-      SELECT name FROM json_array_elements_text(NEW.entry -> 'departed') name WHERE to_regclass(name) IS NOT NULL
-    )))::json);
+    PERFORM sketch_internal.enter_row(target, json_build_object('rollup_id', NEW.entry -> 'rollup_id',
+      'members', sketch_internal.restored_among(NEW.entry -> 'members'),
+      'departed', sketch_internal.restored_among(NEW.entry -> 'departed')));
+    -- The rows of a partition that was left out are counted no more.
+    PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'))
+    FROM sketch_internal.rollup r JOIN sketch_internal.source_tree t ON t.rollup_id = r.id
+    WHERE r.id::text = NEW.entry ->> 'rollup_id' AND cardinality(t.members) < json_array_length(NEW.entry -> 'members');
     PERFORM sketch_internal.adapt_arrival((NEW.entry ->> 'rollup_id')::integer, NEW.pg_sketch_version);
   ELSE
     PERFORM sketch_internal.enter_row(target, NEW.entry);
@@ -123,21 +133,45 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.adopt IS 'enters an empty rollup from the definition that came with its tables';
 
+CREATE OR REPLACE FUNCTION sketch_internal.bears_more_than_views(fronts sketch_internal.front[]) RETURNS boolean
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN EXISTS (
+    WITH RECURSIVE borne(classid, objid) AS (
+      SELECT CASE kind WHEN 'VIEW' THEN 'pg_class' ELSE 'pg_proc' END::regclass::oid, id FROM unnest(fronts)
+      -- A view depends on what it reads through its rule.
+      UNION SELECT CASE WHEN w.oid IS NULL THEN d.classid ELSE 'pg_class'::regclass END, coalesce(w.ev_class, d.objid)
+      FROM borne b JOIN pg_depend d ON (d.refclassid, d.refobjid) = (b.classid, b.objid)
+      LEFT JOIN pg_rewrite w ON (w.tableoid, w.oid) = (d.classid, d.objid))
+    SELECT FROM borne, pg_identify_object(classid, objid, 0) o
+    WHERE o.type NOT IN ('view', 'type') AND objid NOT IN (SELECT id FROM unnest(fronts)));
+END $$;
+COMMENT ON FUNCTION sketch_internal.bears_more_than_views IS
+  'whether dropping some fronts would take along a policy, a column or anything else but plain views';
+
 -- The dump still has statements about them to come, so they go when the session ends, with its temporary tables.
 CREATE OR REPLACE FUNCTION sketch_internal.doom_fronts(schema oid) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   stray record;
 BEGIN
+  LOCK sketch_store.catalog IN SHARE ROW EXCLUSIVE MODE;
   FOR stray IN
     SELECT rollup, array_agg(f) AS fronts FROM sketch_internal.fronts_named('') f
     WHERE namespace = schema AND pg_has_role(sketch_internal.caller(), owner, 'USAGE')
       AND NOT EXISTS (SELECT FROM pg_depend d JOIN pg_class c ON (c.tableoid, c.oid) = (d.refclassid, d.refobjid)
                       WHERE d.objid = f.id AND d.classid IN ('pg_class'::regclass, 'pg_proc'::regclass)
                         AND c.relpersistence = 't')
+      AND NOT EXISTS (SELECT FROM sketch_internal.rollup r JOIN pg_class s ON s.oid = r.source
+                      WHERE r.name = f.rollup AND s.relnamespace = schema)
       AND id NOT IN (SELECT own.id FROM sketch_internal.rollup r, sketch_internal.fronts(r) own WHERE r.name = f.rollup)
     GROUP BY rollup HAVING sketch_internal.remains(rollup) = '{}'
   LOOP
-    IF to_regclass('pg_temp.pg_sketch_restore') IS NULL THEN
+    IF sketch_internal.bears_more_than_views(stray.fronts) THEN
+      RAISE WARNING 'the views of rollup "%" in schema % cannot be read, because the dump does not hold the rollup',
+        stray.rollup, schema::regnamespace
+        USING HINT = format('Other objects use them. sketch.drop_rollup(%L) lists those.', stray.rollup);
+      CONTINUE;
+    ELSIF to_regclass('pg_temp.pg_sketch_restore') IS NULL THEN
       CREATE TEMPORARY TABLE pg_sketch_restore ();
     END IF;
     INSERT INTO pg_depend
@@ -145,11 +179,32 @@ BEGIN
            'pg_class'::regclass, to_regclass('pg_temp.pg_sketch_restore'), 0, 'a'
     FROM unnest(stray.fronts);
     RAISE WARNING 'the views of rollup "%" in schema %, and any views on them, are dropped when this restore ends',
-      stray.rollup, schema::regnamespace USING DETAIL = 'The dump does not hold the rollup itself.';
+      stray.rollup, schema::regnamespace
+      USING DETAIL = 'The dump does not hold the rollup itself. They stay if a policy or a rule comes to use them.';
   END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_internal.doom_fronts IS
   'has the fronts dropped that came into a schema without their rollup';
+
+CREATE OR REPLACE FUNCTION sketch_internal.spare_fronts() RETURNS event_trigger LANGUAGE sketch_definer AS $$
+BEGIN
+  IF NOT sketch_internal.is_restoring() THEN
+    RETURN;
+  END IF;
+  LOCK sketch_store.catalog IN ROW EXCLUSIVE MODE;
+  IF EXISTS (SELECT FROM pg_class WHERE relname = 'pg_sketch_restore' AND relpersistence = 't') THEN
+    DELETE FROM pg_depend d USING pg_class c
+    WHERE (d.refclassid, d.refobjid) = (c.tableoid, c.oid) AND c.relname = 'pg_sketch_restore' AND d.objid IN (
+      SELECT unnest(array_agg(id)) FROM sketch_internal.fronts_named('') f
+      GROUP BY namespace, rollup HAVING sketch_internal.bears_more_than_views(array_agg(f)))
+      AND d.classid IN ('pg_class'::regclass, 'pg_proc'::regclass) AND d.deptype = 'a';
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.spare_fronts IS 'undoes doom_fronts for those that a later statement has built on';
+
+CREATE EVENT TRIGGER pg_sketch_spare_fronts ON ddl_command_end WHEN tag IN ('CREATE POLICY', 'CREATE RULE')
+  EXECUTE FUNCTION sketch_internal.spare_fronts();
+COMMENT ON EVENT TRIGGER pg_sketch_spare_fronts IS 'keeps the end of a restore from dropping a policy or a rule';
 
 -- A dump enables each trigger last of all, and by then has made every table.
 CREATE OR REPLACE FUNCTION sketch_internal.after_restored_trigger() RETURNS event_trigger LANGUAGE sketch_definer AS $$
@@ -160,10 +215,13 @@ BEGIN
   IF sketch_internal.called_by_extension() THEN
     RETURN;
   END IF;
-  -- A restore with --disable-triggers still has to fill the catalog.
-  IF to_regclass('sketch_store.catalog') = ANY (touched) THEN
-    ALTER TABLE sketch_store.catalog ENABLE ALWAYS TRIGGER restore_entry;
-  END IF;
+  -- A restore with --disable-triggers still has to fill the catalog, and to keep out of other rollups.
+  FOR t IN
+    SELECT * FROM pg_trigger WHERE tgrelid = ANY (touched) AND tgenabled <> 'A'
+      AND tgfoid IN ('sketch_internal.restore_entry'::regproc, 'sketch_internal.refuse_restored_rows'::regproc)
+  LOOP
+    EXECUTE format('ALTER TABLE %s ENABLE ALWAYS TRIGGER %I', t.tgrelid::regclass, t.tgname);
+  END LOOP;
   FOR t IN
     SELECT tgname AS name, tgrelid::regclass AS member, relnamespace, rollup_id, r
     FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
@@ -178,7 +236,7 @@ BEGIN
         HINT = 'Make it again with sketch.create_rollup. Only a dump of the whole database holds its history.';
       PERFORM sketch_internal.doom_fronts(t.relnamespace);
     ELSIF (t.r).is_arriving THEN
-      PERFORM sketch_internal.finish_arrival(t.r);
+      PERFORM sketch_internal.finish_arrival(t.r, expects_more => true);
     ELSIF (t.r).id IS NULL AND sketch_internal.caller_owns('sketch_internal.rollup')
           AND to_regproc(sketch_internal.definition_name(t.rollup_id)) IS NOT NULL THEN
       PERFORM sketch_internal.adopt(t.rollup_id);

@@ -92,3 +92,7 @@ BEGIN
     HINT = 'Make the call again: it adds a new entry and keeps the old.';
 END $$;
 COMMENT ON FUNCTION sketch_internal.refuse_change IS 'keeps even a superuser from changing a record by accident';
+
+CREATE OR REPLACE FUNCTION sketch_internal.is_restoring() RETURNS boolean
+  STABLE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_is_restoring';
+COMMENT ON FUNCTION sketch_internal.is_restoring IS 'whether the caller has the settings that a dump starts with';

@@ -50,17 +50,19 @@ CREATE OR REPLACE FUNCTION sketch_internal.fronts_named(prefix text) RETURNS SET
 BEGIN
   RETURN QUERY
   WITH callers AS (
-    SELECT DISTINCT classid, objid FROM pg_depend WHERE refclassid = 'pg_proc'::regclass AND refobjid IN (
+    -- Any role can depend on these by their OIDs, but only a call shows in a parse tree like this.
+    SELECT classid, objid, format(':funcid %s ', refobjid) AS call
+    FROM pg_depend WHERE refclassid = 'pg_proc'::regclass AND refobjid IN (
       'sketch_internal.level_rows'::regproc, 'sketch_internal.read_level'::regproc,
       'sketch_internal.read_between'::regproc)),
   found(kind, id, identity, owner, namespace, body) AS (
     SELECT 'VIEW', v.oid, v.oid::regclass::text, v.relowner, v.relnamespace, pg_get_viewdef(v.oid)
     FROM callers JOIN pg_rewrite w ON (w.tableoid, w.oid) = (classid, objid) JOIN pg_class v ON v.oid = w.ev_class
-    WHERE v.relkind = 'v' AND v.relpersistence = 'p' AND v.relname ^@ prefix
+    WHERE v.relkind = 'v' AND v.relpersistence = 'p' AND v.relname ^@ prefix AND strpos(w.ev_action::text, call) > 0
     UNION ALL SELECT 'FUNCTION', f.oid, f.oid::regprocedure::text, proowner, pronamespace,
                      pg_get_function_sqlbody(f.oid)
     FROM callers JOIN pg_proc f ON (f.tableoid, f.oid) = (classid, objid)
-    WHERE f.proname ^@ prefix AND f.prosqlbody IS NOT NULL)
+    WHERE f.proname ^@ prefix AND strpos(f.prosqlbody::text, call) > 0)
   SELECT kind, id, identity, owner, namespace, replace(arguments[1], '''''', ''''), arguments[2]::integer,
          arguments[3]::boolean
   FROM found, regexp_match(body, $re$(?x) sketch_internal"?\."?(?:level_rows|read_level|read_between)"?
@@ -80,9 +82,9 @@ BEGIN
   FOREACH prefix IN ARRAY ARRAY[r.name || '_', ''] LOOP
     found := ARRAY(
       SELECT DISTINCT ON (kind, level, wants_sketches) f FROM sketch_internal.fronts_named(prefix) f
-      -- Another role's lookalike must never be handed to a new owner, with whose rights it would then run.
-      WHERE rollup = r.name AND owner = coalesce(holder, owner) AND namespace <> 'sketch_store'::regnamespace
-      ORDER BY kind, level, wants_sketches, id);
+      WHERE rollup = r.name AND namespace <> 'sketch_store'::regnamespace
+        AND (owner = coalesce(holder, owner) OR (parse_ident(identity, false))[2] ^@ (r.name || '_'))
+      ORDER BY kind, level, wants_sketches, owner <> holder, id);
     EXIT WHEN cardinality(found) = 2 * cardinality(sketch_internal.levels_dividing(r, NULL)) + 2;
   END LOOP;
   RETURN QUERY SELECT * FROM unnest(found);
@@ -118,6 +120,34 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.fenced_at IS
   'the horizon that writers see; NULL if no dump has brought the rows of the rollup''s tables';
 
+CREATE OR REPLACE FUNCTION sketch_internal.rows_up_to(relation regclass, most bigint) RETURNS bigint
+  STABLE STRICT LANGUAGE plpgsql AS $$
+BEGIN
+  -- A lock on a partition could deadlock with the other workers of a restore, and a look at its file takes none.
+  IF sketch_internal.rollup_of_part(relation::text) IS NULL THEN
+    RETURN sign((pg_stat_file(pg_relation_filepath(relation), true)).size);
+  END IF;
+  RETURN (SELECT n FROM sketch_internal.query_as(sketch_internal.owner_of(relation),
+            format('SELECT count(*) FROM (SELECT FROM ONLY %s LIMIT %s) first', relation, most)) counted(n bigint));
+END $$;
+COMMENT ON FUNCTION sketch_internal.rows_up_to IS
+  'the rows of a rollup''s table, counted no further than a number; for a table of its source, 1 if it may have any';
+
+CREATE OR REPLACE FUNCTION sketch_internal.unfilled_tables(r sketch_internal.rollup) RETURNS SETOF text
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN QUERY
+  SELECT name FROM (
+    SELECT key, value::bigint FROM jsonb_each_text(r.awaited_rows)
+    -- Dumps of 0.1.0 list none.
+    UNION ALL VALUES (sketch_internal.store(r, 'fence'), 1)
+    UNION ALL SELECT sketch_internal.level_table(r, l.number), 1 FROM sketch_internal.level l WHERE l.rollup_id = r.id
+      AND EXISTS (SELECT FROM sketch_internal.bucket b WHERE (b.rollup_id, b.level) = (r.id, l.number) AND events > 0)
+  ) awaited(name, rows)
+  WHERE coalesce(sketch_internal.rows_up_to(to_regclass(name), rows), 0) < rows ORDER BY name;
+END $$;
+COMMENT ON FUNCTION sketch_internal.unfilled_tables IS 'the tables whose rows a restore has yet to bring, or left out';
+
 CREATE OR REPLACE FUNCTION sketch_internal.missing_from_restore(r sketch_internal.rollup) RETURNS text
   STABLE LANGUAGE plpgsql AS $$
 DECLARE
@@ -126,19 +156,25 @@ BEGIN
   RETURN CASE
     WHEN members IS NULL THEN 'some of its catalog'
     -- A restore makes a table's indexes once its rows are in.
-    WHEN EXISTS (SELECT FROM unnest(sketch_internal.levels_dividing(r, NULL)) level WHERE NOT EXISTS (
-      SELECT FROM pg_index WHERE indrelid = to_regclass(sketch_internal.level_table(r, level)))) THEN 'its indexes'
+    WHEN EXISTS (SELECT FROM sketch_internal.unfilled_tables(r) name WHERE name ^@ sketch_internal.store(r, 'level_')
+                 AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = to_regclass(name))) THEN 'some of its levels'
     WHEN EXISTS (SELECT FROM pg_class c WHERE c.oid = ANY (members::oid[]) AND c.relkind = 'r'
                  AND (SELECT count(*) FROM sketch_internal.triggers(r, ARRAY[c.oid::regclass])) < 2) THEN 'its triggers'
-    WHEN coalesce(sketch_internal.fenced_at(r), '-infinity') < r.horizon THEN 'the rows of its tables in sketch_store'
-    WHEN sketch_internal.fenced_at(r) > r.horizon THEN 'the rows of sketch_store.catalog' END;
+    WHEN sketch_internal.fenced_at(r) > r.horizon THEN 'the rows of sketch_store.catalog'
+    -- The source can make up for any rows but those of the history.
+    WHEN r.horizon > '-infinity' THEN (
+      SELECT 'the rows of ' || min(name) FROM (
+        SELECT sketch_internal.unfilled_tables(r)
+        UNION SELECT sketch_internal.store(r, 'fence') WHERE sketch_internal.fenced_at(r) < r.horizon) unfilled(name)
+      WHERE sketch_internal.rollup_of_part(name) = r.id AND name <> sketch_internal.store(r, 'notes')) END;
 END $$;
 COMMENT ON FUNCTION sketch_internal.missing_from_restore IS 'what a rollup that is arriving still lacks, or NULL';
 
-CREATE OR REPLACE FUNCTION sketch_internal.arrived_empty(r sketch_internal.rollup) RETURNS boolean
+CREATE OR REPLACE FUNCTION sketch_internal.arrived_short(r sketch_internal.rollup) RETURNS boolean
   STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN sketch_internal.fenced_at(r) IS NULL OR NOT EXISTS (SELECT FROM sketch_internal.bucket WHERE rollup_id = r.id);
+  RETURN NOT EXISTS (SELECT FROM sketch_internal.bucket WHERE rollup_id = r.id)
+      OR EXISTS (SELECT FROM sketch_internal.unfilled_tables(r));
 END $$;
-COMMENT ON FUNCTION sketch_internal.arrived_empty IS
-  'whether a dump brought no buckets, so that the rows of the source are yet to be counted';
+COMMENT ON FUNCTION sketch_internal.arrived_short IS
+  'whether the buckets that a dump brought may not be those of the rows that it brought';

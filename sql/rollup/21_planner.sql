@@ -8,7 +8,7 @@ COMMENT ON FUNCTION sketch_internal.expired IS 'the times behind the horizon';
 CREATE OR REPLACE FUNCTION sketch_internal.noted(r sketch_internal.rollup, only_changes boolean DEFAULT false)
   RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  IF r.is_arriving AND NOT only_changes AND sketch_internal.arrived_empty(r) THEN
+  IF r.is_arriving AND NOT only_changes AND sketch_internal.arrived_short(r) THEN
     RETURN sketch_internal.span(r.horizon, 'infinity');
   END IF;
   RETURN (SELECT coalesce(ranges, '{}') - sketch_internal.expired(r)

@@ -75,17 +75,20 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.use_maintenance_memory IS 'raises work_mem until the user''s call returns';
 
-CREATE OR REPLACE FUNCTION sketch_internal.finish_arrival(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.finish_arrival(r sketch_internal.rollup, expects_more boolean DEFAULT false)
+  RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
   IF sketch_internal.missing_from_restore(r) IS NOT NULL THEN
     RETURN;
-  END IF;
-  UPDATE sketch_internal.rollup SET is_arriving = false WHERE id = r.id AND is_arriving;
-  IF FOUND AND sketch_internal.arrived_empty(r) THEN
+  ELSIF sketch_internal.arrived_short(r) THEN
     PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'));
+    IF expects_more THEN
+      RETURN;
+    END IF;
     PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format(
       'INSERT INTO %1$s SELECT ''-infinity'' WHERE NOT EXISTS (TABLE %1$s)', sketch_internal.store(r, 'fence')));
   END IF;
+  UPDATE sketch_internal.rollup SET is_arriving = false, awaited_rows = NULL WHERE id = r.id;
 END $$;
 COMMENT ON FUNCTION sketch_internal.finish_arrival IS
   'once a restore has brought all that it will, makes the rollup one like any other';

@@ -206,7 +206,12 @@ DECLARE
   heir regrole := sketch_internal.owner_of(r.source);
   o record;
 BEGIN
-  FOR o IN SELECT * FROM sketch_internal.objects(r) WHERE owner <> heir LOOP
+  -- Another role's view must never be handed to a new owner, with whose rights it would then run.
+  FOR o IN
+    SELECT * FROM sketch_internal.objects(r) WHERE owner <> heir
+      AND (owner = sketch_internal.owner_of(sketch_internal.store(r, 'notes')::regclass)
+           OR sketch_internal.rollup_of_part(identity) = r.id)
+  LOOP
     EXECUTE format('ALTER %s %s OWNER TO %s', o.kind, o.identity, heir);
   END LOOP;
 END $$;

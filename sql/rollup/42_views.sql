@@ -86,13 +86,15 @@ DECLARE
   -- The owner may have renamed some.
   present text[] := ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = to_regclass(name) ORDER BY attnum);
 BEGIN
-  EXECUTE format('CREATE OR REPLACE VIEW %1$s (%2$s) AS %3$s; ALTER VIEW %1$s OWNER TO %4$s', name,
-    (SELECT string_agg(quote_ident(c), ', ') FROM unnest(present || columns[cardinality(present) + 1:]) c),
-    query, sketch_internal.owner_of(r.source)::regrole);
-  PERFORM sketch_internal.revoke_all(name::regclass) WHERE present = '{}';
+  EXECUTE format('CREATE OR REPLACE VIEW %s (%s) AS %s', name,
+    (SELECT string_agg(quote_ident(c), ', ') FROM unnest(present || columns[cardinality(present) + 1:]) c), query);
+  IF present = '{}' THEN
+    PERFORM sketch_internal.revoke_all(name::regclass);
+    EXECUTE format('ALTER VIEW %s OWNER TO %s', name, sketch_internal.owner_of(r.source)::regrole);
+  END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.make_view IS
-  'makes a front, or replaces its query and keeps its names, grants and comments';
+  'makes a front, or replaces its query and keeps its owner, names, grants and comments';
 
 CREATE OR REPLACE FUNCTION sketch_internal.make_level_view(
   r sketch_internal.rollup, level integer, wants_sketches boolean, name text
@@ -126,6 +128,7 @@ DECLARE
   query text := format('SELECT %s FROM sketch_internal.read_between(%L, ',
                        sketch_internal.group_columns_sql(r), r.name);
   columns text := format(') live(%s)', sketch_internal.column_types_sql(r, true));
+  earlier pg_proc := (SELECT f FROM pg_proc f WHERE oid = to_regprocedure(name || '(timestamptz, timestamptz, jsonb)'));
 BEGIN
   PERFORM sketch_internal.make_view(r, row_view, sketch_internal.shown_names(r, true),
                                     query || '''-infinity'', ''infinity'', NULL' || columns);
@@ -136,7 +139,9 @@ BEGIN
       RETURNS SETOF %2$s STABLE LANGUAGE sql BEGIN ATOMIC %3$s starts, ends, filter %4$s; END;
     ALTER FUNCTION %1$s(timestamptz, timestamptz, jsonb) OWNER TO %6$s $sql$,
     name, row_view, query, columns, format('the row type of the _between function of rollup %s', r.name),
-    sketch_internal.owner_of(r.source)::regrole);
+    coalesce(earlier.proowner, sketch_internal.owner_of(r.source))::regrole);
+  UPDATE pg_proc SET (prosecdef, proconfig, prorows) = (earlier.prosecdef, earlier.proconfig, earlier.prorows)
+  WHERE oid = earlier.oid;
 END $$;
 COMMENT ON FUNCTION sketch_internal.make_between IS 'makes or replaces the _between function of a rollup';
 

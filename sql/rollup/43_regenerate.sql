@@ -15,7 +15,8 @@ BEGIN
     sketch_internal.definition_name(r.id), sketch_internal.level_table(r, 1), jsonb_build_object(
       'version', '@version@',
       'keyed', EXISTS (SELECT FROM sketch_internal.hash_key k WHERE k.rollup_id = r.id),
-      'rollup', to_jsonb(r) - '{source,watermark,horizon,refreshed_at,refresh_duration,is_arriving}'::text[],
+      'rollup', to_jsonb(r) - '{source,watermark,horizon,refreshed_at,refresh_duration}'::text[]
+                - '{is_arriving,awaited_rows}'::text[],
       'level', ARRAY(SELECT to_jsonb(l) - 'kept' FROM sketch_internal.level l WHERE l.rollup_id = r.id ORDER BY number),
       'dimension', ARRAY(SELECT d FROM sketch_internal.dimension d WHERE d.rollup_id = r.id ORDER BY number),
       'measure', ARRAY(SELECT m FROM sketch_internal.measure m WHERE m.rollup_id = r.id ORDER BY number)),
@@ -44,6 +45,38 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.row_view_of IS 'the view whose rows a _between function returns';
 
+CREATE OR REPLACE FUNCTION sketch_internal.refuse_restored_rows() RETURNS trigger LANGUAGE sketch_definer AS $$
+DECLARE
+  holder text := (SELECT name FROM sketch_internal.rollup
+                  WHERE id = sketch_internal.rollup_of_part(tg_relid::regclass::text) AND NOT is_arriving);
+BEGIN
+  IF holder IS NOT NULL AND sketch_internal.is_restoring() AND NOT sketch_internal.called_by_extension() THEN
+    RAISE duplicate_object USING MESSAGE = format('cannot restore counts into rollup "%s", which has its own', holder),
+      HINT = 'Restore into a new database, or with --clean.';
+  END IF;
+  RETURN NULL;
+END $$;
+COMMENT ON FUNCTION sketch_internal.refuse_restored_rows IS
+  'keeps a restore that carries on after errors from adding to a rollup that was here before';
+
+CREATE OR REPLACE FUNCTION sketch_internal.guard_tables(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  stored text;
+BEGIN
+  FOR stored IN
+    SELECT identity FROM sketch_internal.stored_parts(r.id)
+    WHERE kind = 'TABLE' AND identity <> sketch_internal.store(r, 'notes') AND NOT EXISTS (
+      SELECT FROM pg_trigger WHERE tgrelid = to_regclass(identity) AND tgname = 'refuse_restored_rows')
+  LOOP
+    EXECUTE format($sql$
+      CREATE TRIGGER refuse_restored_rows BEFORE INSERT ON %1$s WHEN (current_setting('check_function_bodies') = 'off')
+        EXECUTE FUNCTION sketch_internal.refuse_restored_rows();
+      ALTER TABLE %1$s ENABLE ALWAYS TRIGGER refuse_restored_rows $sql$, stored);
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION sketch_internal.guard_tables IS
+  'puts refuse_restored_rows on the tables of a rollup; a note is harmless';
+
 CREATE OR REPLACE FUNCTION sketch_internal.regenerate(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   fronts sketch_internal.front[] := ARRAY(SELECT sketch_internal.fronts(r));
@@ -54,8 +87,12 @@ BEGIN
   FROM unnest(fronts) WHERE level IS NOT NULL;
   PERFORM sketch_internal.make_between(r, format('%s.%I', pronamespace::regnamespace, proname),
                                        sketch_internal.row_view_of(r, f)::text)
-  FROM pg_proc f WHERE oid = (SELECT id FROM unnest(fronts) WHERE kind = 'FUNCTION');
-  PERFORM sketch_internal.publish_definition(r.id);
+  FROM pg_proc f WHERE oid = (SELECT id FROM unnest(fronts) WHERE kind = 'FUNCTION')
+    AND oidvectortypes(proargtypes) = 'timestamp with time zone, timestamp with time zone, jsonb'
+    -- Whatever else it may have been made to return is not ours to replace.
+    AND prorettype IN (SELECT reltype FROM pg_class WHERE oid = to_regclass(sketch_internal.store(r, 'group'))
+                         OR oid IN (SELECT id FROM unnest(fronts) WHERE kind = 'VIEW' AND level IS NULL));
+  PERFORM sketch_internal.publish_definition(r.id), sketch_internal.guard_tables(r);
   PERFORM sketch_internal.hand_to_owner(r);
   PERFORM sketch_internal.open_level_readers(r);
 END $$;

@@ -2,10 +2,6 @@
 -- and tables and those of its source, in any order. Nothing announces such a restore, and any session can have its
 -- settings. So these only ever let through what a statement asks for by name.
 
-CREATE OR REPLACE FUNCTION sketch_internal.is_restoring() RETURNS boolean
-  STABLE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_is_restoring';
-COMMENT ON FUNCTION sketch_internal.is_restoring IS 'whether the caller has the settings that a dump starts with';
-
 CREATE OR REPLACE FUNCTION sketch_internal.note_restores_drop(r sketch_internal.rollup, kind text) RETURNS void
   LANGUAGE plpgsql AS $$
 DECLARE
@@ -26,6 +22,20 @@ BEGIN
     WHERE rollup_id = r.id AND dropped @> ARRAY[pg_backend_pid() || ' trigger', pg_backend_pid() || ' index']);
 END $$;
 COMMENT ON FUNCTION sketch_internal.is_being_replaced IS 'whether this session has begun to take a rollup apart';
+
+CREATE OR REPLACE FUNCTION sketch_internal.give_way_to_restore(r sketch_internal.rollup) RETURNS void
+  LANGUAGE plpgsql AS $$
+BEGIN
+  -- The parts of any two databases' first rollups have the same names, but their triggers are on different tables.
+  IF NOT sketch_internal.is_being_replaced(r) THEN
+    RAISE dependent_objects_still_exist USING
+      MESSAGE = format('cannot drop a part of rollup "%s" for a dump that does not hold that rollup', r.name),
+      HINT = format('Restore into a new database, or first call sketch.drop_rollup(%L).', r.name);
+  END IF;
+  -- Its next statements drop the other parts, and would fail to find them.
+  PERFORM sketch_internal.forget_rollup(r);
+END $$;
+COMMENT ON FUNCTION sketch_internal.give_way_to_restore IS 'lets a restore drop the first view or table of a rollup';
 
 CREATE OR REPLACE FUNCTION sketch_internal.drop_parts_unknown_to_dump(stored regclass) RETURNS void
   LANGUAGE plpgsql AS $$

@@ -114,14 +114,18 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.keep_triggers IS 'refuses or undoes the drop of a trigger that a rollup needs';
 
-CREATE OR REPLACE FUNCTION sketch_internal.rollups_losing(object_types text[], only_by_name boolean DEFAULT false)
+CREATE OR REPLACE FUNCTION sketch_internal.rollups_losing(parts text, only_by_name boolean DEFAULT false)
   RETURNS SETOF sketch_internal.rollup STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN QUERY SELECT * FROM sketch_internal.rollup WHERE id IN (
-    SELECT sketch_internal.rollup_of_part(object_identity) FROM pg_event_trigger_dropped_objects()
-    WHERE object_type = ANY (object_types) AND (original OR NOT only_by_name));
+    SELECT sketch_internal.rollup_of_part(address_names[1] || '.' || address_names[2])
+    FROM pg_event_trigger_dropped_objects()
+    WHERE (original OR NOT only_by_name) AND parts = CASE
+      WHEN object_type = 'index' THEN 'index'
+      WHEN object_type IN ('function', 'trigger') OR address_names[2] ~ '_(numbers|sketches)$' THEN 'generated'
+      WHEN object_type IN ('table', 'view', 'table column') THEN 'stored' END);
 END $$;
-COMMENT ON FUNCTION sketch_internal.rollups_losing IS 'the rollups of which the running statement drops a part';
+COMMENT ON FUNCTION sketch_internal.rollups_losing IS 'the rollups of which the running statement drops such parts';
 
 CREATE OR REPLACE FUNCTION sketch_internal.after_drop() RETURNS event_trigger LANGUAGE sketch_definer AS $$
 DECLARE
@@ -139,15 +143,17 @@ BEGIN
   INTO tables, stripped FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary;
 
   IF sketch_internal.is_restoring() THEN
-    PERFORM sketch_internal.note_restores_drop(losing, 'index') FROM sketch_internal.rollups_losing('{index}') losing;
-    -- Its next statements drop the other parts, and would fail to find them.
-    PERFORM sketch_internal.forget_rollup(losing)
-    FROM sketch_internal.rollups_losing('{table,view}', only_by_name => true) losing;
+    PERFORM sketch_internal.note_restores_drop(losing, 'index') FROM sketch_internal.rollups_losing('index') losing;
+    PERFORM sketch_internal.give_way_to_restore(losing) FROM (
+      SELECT sketch_internal.rollups_losing('stored', only_by_name => true)
+      UNION SELECT sketch_internal.rollups_losing('generated', only_by_name => true) WHERE tg_tag <> 'DROP TRIGGER'
+    ) named(losing);
   END IF;
-  FOR r IN SELECT * FROM sketch_internal.rollups_losing('{table,view,table column}') LOOP
+  FOR r IN SELECT * FROM sketch_internal.rollups_losing('stored') LOOP
     RAISE NOTICE 'drop cascades to rollup "%"', r.name;
     PERFORM sketch_internal.remove_rollup(r, cascade => true);
   END LOOP;
+  PERFORM sketch_internal.regenerate(losing) FROM sketch_internal.rollups_losing('generated') losing;
 
   FOR r IN
     SELECT known.* FROM sketch_internal.rollup known JOIN sketch_internal.source_tree t ON t.rollup_id = known.id

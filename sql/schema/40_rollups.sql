@@ -17,7 +17,9 @@ CREATE TABLE sketch_internal.rollup (
   refreshed_at     timestamptz,
   refresh_duration interval,
   -- It came from a dump, and may not be whole yet.
-  is_arriving      boolean NOT NULL DEFAULT false
+  is_arriving      boolean NOT NULL DEFAULT false,
+  -- Until it is, some of its tables and those of its source, each with a number of rows that it must have.
+  awaited_rows     jsonb
 );
 COMMENT ON TABLE sketch_internal.rollup IS
   'a row for each rollup; whoever changes a rollup''s buckets holds the lock on it';

@@ -1,5 +1,5 @@
 -- PostgreSQL may refuse to do this in one step, since SQL functions take the table's rows.
-ALTER TABLE sketch_internal.rollup ADD is_arriving boolean;
+ALTER TABLE sketch_internal.rollup ADD is_arriving boolean, ADD awaited_rows jsonb;
 UPDATE sketch_internal.rollup SET is_arriving = false;
 ALTER TABLE sketch_internal.rollup ALTER is_arriving SET DEFAULT false, ALTER is_arriving SET NOT NULL;
 ALTER TABLE sketch_internal.source_tree ADD dropped text[] NOT NULL DEFAULT '{}';
