@@ -115,7 +115,7 @@ impl State {
                 }
                 None => self.start_work(),
             };
-            let (limit, memory) = (hash_memory_limit(), work.memory.memory());
+            let (limit, memory) = (hash_memory_limit(), work.memory());
             while work.groups() <= 1 || work.group_bytes() <= limit {
                 pgrx::check_for_interrupts!();
                 let taken = work.take_page(self.scan, |bound| self.evaluate(bound, memory));

@@ -44,10 +44,14 @@ pub struct Work {
     group_of_row: Vec<u32, Context>,
     groups: Groups,
     /// Holds all of the above, so it is dropped last.
-    pub memory: Arena,
+    memory: Arena,
 }
 
 impl Work {
+    pub fn memory(&self) -> Context {
+        self.memory.memory()
+    }
+
     /// # Safety
     /// The job is over the table that `shape` describes. The table stays open, and `parent` is not reset, while the
     /// result is used or dropped.
