@@ -120,6 +120,7 @@ BEGIN
   PERFORM sketch_internal.require_read_committed(r);
   -- Holds up sketch.drop_rollup, and no refresh.
   PERFORM FROM sketch_internal.rollup WHERE id = r.id FOR KEY SHARE;
+  PERFORM sketch_internal.hold_source(r.source);
   sampled := ARRAY(SELECT ranges FROM sketch_internal.sample_buckets(r, sample));
   INSERT INTO sketch_internal.group_check
   SELECT f.* FROM generate_subscripts(sampled, 1) n, sketch_internal.check_buckets(r, n, sampled[n], began_at) f

@@ -89,6 +89,7 @@ BEGIN
       END IF;
       IF in_new_file THEN
         PERFORM sketch_internal.freeze_refilled(sketch_internal.level_table(r, l.number)::regclass);
+        PERFORM sketch_internal.raise_barrier(r.id);
       END IF;
       RETURN NULL;
     EXCEPTION WHEN OTHERS THEN

@@ -49,6 +49,7 @@ BEGIN
         ELSE 'to_json(t)' END,
       CASE catalog
         WHEN 'reader' THEN 'role IN (SELECT oid FROM pg_roles)'
+        WHEN 'member' THEN 'relation IN (SELECT oid FROM pg_class)'
         WHEN 'damage' THEN $sql$ relation IN (SELECT oid FROM pg_class WHERE relpersistence <> 't')
                                  AND ($1 OR sketch_internal.caller_owns(relation)) $sql$
         ELSE 'true' END) USING reads_all;

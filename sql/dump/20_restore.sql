@@ -60,15 +60,23 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.adapt_arrival IS 'once the catalog has a rollup, brings its parts to this release';
 
-CREATE OR REPLACE FUNCTION sketch_internal.restored_among(names json) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.enter_member(rollup_id integer, name text, has_left boolean) RETURNS void
+  LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN ARRAY(SELECT name FROM json_array_elements_text(names) name WHERE to_regclass(name) IS NOT NULL);
+  IF to_regclass(name) IS NOT NULL THEN
+    INSERT INTO sketch_internal.member VALUES (rollup_id, to_regclass(name), has_left);
+  ELSIF NOT has_left THEN
+    -- The rows of a partition that was left out are counted no more.
+    PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'))
+    FROM sketch_internal.rollup r WHERE id = rollup_id;
+  END IF;
 END $$;
-COMMENT ON FUNCTION sketch_internal.restored_among IS 'those of some tables that the dump has brought';
+COMMENT ON FUNCTION sketch_internal.enter_member IS 'enters a table of a source, if the dump has brought it';
 
 CREATE OR REPLACE FUNCTION sketch_internal.restore_entry() RETURNS trigger LANGUAGE sketch_definer AS $$
 DECLARE
   target regclass;
+  rollup_id integer := NEW.entry ->> 'rollup_id';
 BEGIN
   PERFORM sketch_internal.require_restorable(NEW.pg_sketch_version);
   target := format('sketch_internal.%I', NEW.relation);
@@ -84,18 +92,16 @@ BEGIN
       USING HINT = format('sketch.drop_rollup(%L) drops the parts that did come.', NEW.entry ->> 'name');
   ELSIF NEW.relation = 'rollup' THEN
     PERFORM sketch_internal.begin_arrival(NEW.entry::jsonb);
-  ELSIF NEW.relation = 'source_tree'
-        AND NOT EXISTS (SELECT FROM sketch_internal.rollup WHERE id::text = NEW.entry ->> 'rollup_id') THEN
-    PERFORM sketch_internal.delete_from_catalog((NEW.entry ->> 'rollup_id')::integer);
+  ELSIF NEW.relation = 'member' THEN
+    PERFORM sketch_internal.enter_member(rollup_id, NEW.entry ->> 'relation', NEW.entry ->> 'has_left' = 'true');
+  ELSIF NEW.relation = 'source_tree' AND NOT EXISTS (SELECT FROM sketch_internal.rollup WHERE id = rollup_id) THEN
+    PERFORM sketch_internal.delete_from_catalog(rollup_id);
   ELSIF NEW.relation = 'source_tree' THEN
-    PERFORM sketch_internal.enter_row(target, json_build_object('rollup_id', NEW.entry -> 'rollup_id',
-      'members', sketch_internal.restored_among(NEW.entry -> 'members'),
-      'departed', sketch_internal.restored_among(NEW.entry -> 'departed')));
-    -- The rows of a partition that was left out are counted no more.
-    PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'))
-    FROM sketch_internal.rollup r JOIN sketch_internal.source_tree t ON t.rollup_id = r.id
-    WHERE r.id::text = NEW.entry ->> 'rollup_id' AND cardinality(t.members) < json_array_length(NEW.entry -> 'members');
-    PERFORM sketch_internal.adapt_arrival((NEW.entry ->> 'rollup_id')::integer, NEW.pg_sketch_version);
+    INSERT INTO sketch_internal.source_tree VALUES (rollup_id);
+    -- Dumps of 0.1.0 list the members here.
+    PERFORM sketch_internal.enter_member(rollup_id, name, list = 'departed')
+    FROM unnest('{members,departed}'::text[]) list, json_array_elements_text(NEW.entry -> list) name;
+    PERFORM sketch_internal.adapt_arrival(rollup_id, NEW.pg_sketch_version);
   ELSE
     PERFORM sketch_internal.enter_row(target, NEW.entry);
   END IF;
@@ -126,7 +132,8 @@ BEGIN
   PERFORM sketch_internal.enter_row(format('sketch_internal.%I', part)::regclass,
                                     (entry || jsonb_build_object('rollup_id', rollup_id))::json)
   FROM unnest('{level,dimension,measure}'::text[]) part, jsonb_array_elements(definition -> part) entry;
-  INSERT INTO sketch_internal.source_tree VALUES (rollup_id, sketch_internal.descendants(ARRAY[source]));
+  INSERT INTO sketch_internal.source_tree VALUES (rollup_id);
+  INSERT INTO sketch_internal.member SELECT rollup_id, unnest(sketch_internal.descendants(ARRAY[source])), false;
   PERFORM sketch_internal.set_key(r, '-infinity', NULL) FROM sketch_internal.rollup r
   WHERE id = rollup_id AND definition -> 'keyed' = 'true';
   PERFORM sketch_internal.adapt_arrival(rollup_id, definition ->> 'version');

@@ -10,6 +10,13 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.descendants IS 'some tables with their partitions and children, at any depth';
 
+CREATE OR REPLACE FUNCTION sketch_internal.members(r sketch_internal.rollup, have_left boolean DEFAULT false)
+  RETURNS regclass[] STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN ARRAY(SELECT relation FROM sketch_internal.member WHERE (rollup_id, has_left) = (r.id, have_left) ORDER BY 1);
+END $$;
+COMMENT ON FUNCTION sketch_internal.members IS 'the tables that a rollup counts, or those that were detached from it';
+
 CREATE OR REPLACE FUNCTION sketch_internal.triggers(r sketch_internal.rollup, relations regclass[])
   RETURNS SETOF pg_trigger STABLE LANGUAGE plpgsql AS $$
 BEGIN
@@ -151,10 +158,10 @@ COMMENT ON FUNCTION sketch_internal.unfilled_tables IS 'the tables whose rows a 
 CREATE OR REPLACE FUNCTION sketch_internal.missing_from_restore(r sketch_internal.rollup) RETURNS text
   STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  members regclass[] := (SELECT t.members FROM sketch_internal.source_tree t WHERE t.rollup_id = r.id);
+  members regclass[] := sketch_internal.members(r);
 BEGIN
   RETURN CASE
-    WHEN members IS NULL THEN 'some of its catalog'
+    WHEN NOT EXISTS (SELECT FROM sketch_internal.source_tree WHERE rollup_id = r.id) THEN 'some of its catalog'
     -- A restore makes a table's indexes once its rows are in.
     WHEN EXISTS (SELECT FROM sketch_internal.unfilled_tables(r) name WHERE name ^@ sketch_internal.store(r, 'level_')
                  AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = to_regclass(name))) THEN 'some of its levels'

@@ -151,8 +151,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.sees_everything(rollup text)
 BEGIN
   RETURN sketch_internal.authorize(sketch_internal.find_rollup(rollup), false) IS NULL;
 END $$;
-COMMENT ON FUNCTION sketch_internal.sees_everything IS
-  'whether a view may scan the table of a level for the caller at all';
+COMMENT ON FUNCTION sketch_internal.sees_everything IS 'named by the views in dumps of 0.1.0';
 
 CREATE OR REPLACE FUNCTION sketch_internal.may_read_record(of_rollup integer, owner text)
   RETURNS boolean STABLE LANGUAGE plpgsql AS $$

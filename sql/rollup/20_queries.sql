@@ -44,6 +44,9 @@ CREATE OR REPLACE FUNCTION sketch_internal.ranges_sql(
 DECLARE
   parts tstzrange[] := ARRAY(SELECT unnest(ranges));
   is_exact boolean := wall_clock_zone IS NULL AND cardinality(parts) <= sketch_internal.max_ranges();
+  -- Beyond these, a time moved by a few days may be out of range.
+  first constant timestamptz := '4713-01-01 00:00+00 BC';
+  last constant timestamptz := '294276-01-01 00:00+00';
   part tstzrange;
   arms text[];
 BEGIN
@@ -61,9 +64,13 @@ BEGIN
       -- Clocks jump, so the bounds allow for the offsets of the days before and after.
       arms := arms || (
         SELECT format('t >= %L::timestamp AND t < %L::timestamp',
-                      min(sketch_internal.wall_clock(lower(part) + shift, wall_clock_zone) - shift),
-                      max(sketch_internal.wall_clock(upper(part) + shift, wall_clock_zone) - shift))
-        FROM unnest('{-24 hours, 0, 24 hours}'::interval[]) shift);
+                      CASE WHEN lower(part) < first THEN '-infinity'
+                        ELSE min(sketch_internal.wall_clock(starts + shift, wall_clock_zone) - shift) END,
+                      CASE WHEN upper(part) > last THEN 'infinity'
+                        ELSE max(sketch_internal.wall_clock(ends + shift, wall_clock_zone) - shift) END)
+        FROM unnest('{-24 hours, 0, 24 hours}'::interval[]) shift,
+             LATERAL (SELECT greatest(first, least(last, lower(part))),
+                             greatest(first, least(last, upper(part)))) bounds(starts, ends));
     END IF;
   END LOOP;
   RETURN format('(%s)', coalesce(array_to_string(arms, ' OR '), 'false'))
@@ -152,24 +159,108 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.times_in_sql IS 'a condition on those columns, that the time is in a set';
 
+CREATE OR REPLACE FUNCTION sketch_store.evaluate(
+  shape anyelement, given "any", OUT inputs anyelement, OUT error text, OUT unknown integer[]
+) STABLE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_evaluate';
+COMMENT ON FUNCTION sketch_store.evaluate IS
+  'what the view late_rows gives for a row; if that raises, the error, and the places of the inputs that raised';
+
+CREATE OR REPLACE FUNCTION sketch_internal.timed_sql(r sketch_internal.rollup, relation text, ranges tstzmultirange)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  columns text := (SELECT string_agg('c' || attnum, ', ' ORDER BY attnum) FROM pg_attribute
+                   WHERE attrelid = sketch_internal.store(r, 'late')::regclass AND attnum > 0);
+BEGIN
+  RETURN format('(SELECT %s AS counted, ROW(%s)::%s AS source_row, * FROM %s given(%2$s)) timed WHERE counted AND %5$s',
+    sketch_internal.times_sql(r, 'c1'), columns, sketch_internal.store(r, 'late'), relation,
+    sketch_internal.times_in_sql(r, ranges));
+END $$;
+COMMENT ON FUNCTION sketch_internal.timed_sql IS
+  'what follows FROM to read, in a set of times, a relation that starts with the columns of the late log';
+
+CREATE OR REPLACE FUNCTION sketch_internal.evaluated_sql(r sketch_internal.rollup, timed text) RETURNS text
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN format('(SELECT ((e).inputs).*, (e).error, (e).unknown, source_row FROM ('
+                'SELECT sketch_store.evaluate(NULL::%s, source_row) AS e, source_row FROM %s OFFSET 0) each) evaluated',
+                sketch_internal.store(r, 'late_rows'), timed);
+END $$;
+COMMENT ON FUNCTION sketch_internal.evaluated_sql IS 'the inputs of those rows, worked out one row at a time';
+
+CREATE OR REPLACE FUNCTION sketch_internal.has_formulas(r sketch_internal.rollup) RETURNS boolean
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN r.predicate IS NOT NULL
+    OR EXISTS (SELECT FROM sketch_internal.dimension WHERE rollup_id = r.id AND expression IS NOT NULL
+               UNION ALL SELECT FROM sketch_internal.measure
+               WHERE rollup_id = r.id AND coalesce(expression, parsed_by) IS NOT NULL);
+END $$;
+COMMENT ON FUNCTION sketch_internal.has_formulas IS 'whether working out the inputs of a row can raise';
+
+CREATE OR REPLACE FUNCTION sketch_internal.instant(at timestamptz) RETURNS tstzrange IMMUTABLE LANGUAGE sql
+  RETURN tstzrange(at, CASE WHEN at < '294276-12-31 23:59:59.999999+00' THEN sketch_internal.minus(at, '-1 microsecond')
+                       ELSE 'infinity' END);
+COMMENT ON FUNCTION sketch_internal.instant IS 'the range that holds one moment';
+
+CREATE OR REPLACE FUNCTION sketch_internal.rejected_times(
+  r sketch_internal.rollup, ranges tstzmultirange, are_dismissed boolean DEFAULT NULL
+) RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT coalesce(range_agg(sketch_internal.instant(at)), '{}') FROM sketch_internal.reject
+          WHERE rollup_id = r.id AND at >= lower(ranges) AND at < upper(ranges) AND at <@ ranges
+            AND (is_dismissed = are_dismissed) IS NOT FALSE);
+END $$;
+COMMENT ON FUNCTION sketch_internal.rejected_times IS 'the moments, in a set, at which a refresh has left out a row';
+
+CREATE OR REPLACE FUNCTION sketch_internal.sound_rows_sql(r sketch_internal.rollup, ranges tstzmultirange, part text)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  doubted tstzmultirange;
+BEGIN
+  IF part <> 'times' AND sketch_internal.has_formulas(r) THEN
+    doubted := CASE WHEN sketch_internal.is_careful() THEN ranges ELSE sketch_internal.rejected_times(r, ranges) END;
+  END IF;
+  IF isempty(doubted) IS NOT FALSE THEN
+    RETURN sketch_internal.store(r, part);
+  END IF;
+  RETURN format('(SELECT %s FROM %s WHERE error IS NULL%s) sound',
+    (SELECT string_agg(attname, ', ' ORDER BY attnum) FROM pg_attribute
+     WHERE attrelid = sketch_internal.store(r, part)::regclass),
+    sketch_internal.evaluated_sql(r, sketch_internal.timed_sql(
+      r, sketch_internal.store(r, CASE part WHEN 'rows' THEN 'columns' ELSE 'late' END), doubted)),
+    CASE WHEN doubted <> ranges THEN
+      format(' UNION ALL SELECT * FROM %s WHERE NOT at <@ %L::tstzmultirange', sketch_internal.store(r, part), doubted)
+    END);
+END $$;
+COMMENT ON FUNCTION sketch_internal.sound_rows_sql IS
+  'a view of inputs, or where a row may raise, a query like it that leaves such rows out';
+
 CREATE OR REPLACE FUNCTION sketch_internal.rows_sql(
   r sketch_internal.rollup, ranges tstzmultirange, filters jsonb[] DEFAULT '{}', part text DEFAULT 'rows'
 ) RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN format('%s WHERE counted AND %s%s', sketch_internal.store(r, part),
+  RETURN format('%s WHERE counted AND %s%s', sketch_internal.sound_rows_sql(r, ranges, part),
     sketch_internal.times_in_sql(r, ranges), sketch_internal.filters_sql(r, filters));
 END $$;
 COMMENT ON FUNCTION sketch_internal.rows_sql IS
   'what follows FROM to read the counted rows of a set of times: from the source, or with late_rows from the late log';
 
-CREATE OR REPLACE FUNCTION sketch_internal.source_sql(
-  r sketch_internal.rollup, ranges tstzmultirange, shape sketch_internal.shape, part text DEFAULT 'rows'
+CREATE OR REPLACE FUNCTION sketch_internal.aggregate_sql(
+  r sketch_internal.rollup, shape sketch_internal.shape, rows_sql text, measures_sql text DEFAULT NULL
 ) RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN format('SELECT %s AS bucket%s, NULL::integer AS overflow%s FROM %s %s',
     sketch_internal.bucket_sql(r, 'at', shape.width), sketch_internal.columns_sql(', d%s', shape.dimensions),
-    sketch_internal.measures_sql(r, shape.measures, 'build'), sketch_internal.rows_sql(r, ranges, shape.filters, part),
+    coalesce(measures_sql, sketch_internal.measures_sql(r, shape.measures, 'build')), rows_sql,
     sketch_internal.group_by_sql(shape));
+END $$;
+COMMENT ON FUNCTION sketch_internal.aggregate_sql IS 'a query that aggregates the inputs of some rows';
+
+CREATE OR REPLACE FUNCTION sketch_internal.source_sql(
+  r sketch_internal.rollup, ranges tstzmultirange, shape sketch_internal.shape, part text DEFAULT 'rows'
+) RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN sketch_internal.aggregate_sql(r, shape, sketch_internal.rows_sql(r, ranges, shape.filters, part));
 END $$;
 COMMENT ON FUNCTION sketch_internal.source_sql IS 'a query that aggregates the raw rows of a set of times';
 

@@ -1,42 +1,5 @@
 -- Which buckets answer a question, and where the source must fill in.
 
-CREATE OR REPLACE FUNCTION sketch_internal.expired(r sketch_internal.rollup)
-  RETURNS tstzmultirange IMMUTABLE LANGUAGE sql
-  RETURN sketch_internal.span('-infinity', (r).horizon);
-COMMENT ON FUNCTION sketch_internal.expired IS 'the times behind the horizon';
-
-CREATE OR REPLACE FUNCTION sketch_internal.noted(r sketch_internal.rollup, only_changes boolean DEFAULT false)
-  RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
-BEGIN
-  IF r.is_arriving AND NOT only_changes AND sketch_internal.arrived_short(r) THEN
-    RETURN sketch_internal.span(r.horizon, 'infinity');
-  END IF;
-  RETURN (SELECT coalesce(ranges, '{}') - sketch_internal.expired(r)
-          FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
-            'SELECT range_agg(tstzrange(starts, ends)) FROM (SELECT DISTINCT starts, ends FROM %s%s) notes',
-            sketch_internal.store(r, 'notes'), CASE WHEN only_changes THEN ' WHERE is_change' END
-          )) notes(ranges tstzmultirange));
-END $$;
-COMMENT ON FUNCTION sketch_internal.noted IS
-  'the times for which stored buckets are out of date, and the source is right';
-
-CREATE OR REPLACE FUNCTION sketch_internal.late_buckets(r sketch_internal.rollup)
-  RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
-BEGIN
-  IF r.horizon = '-infinity' THEN
-    RETURN '{}';
-  END IF;
-  RETURN (SELECT coalesce(ranges, '{}') FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
-    'SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) '
-    'FROM (SELECT DISTINCT %s FROM %s) late(bucket)',
-    l.width, r.time_zone, sketch_internal.bucket_sql(r, 'at', l.width),
-    sketch_internal.rows_sql(r, sketch_internal.expired(r), part => 'late_rows')
-    ), hides_errors => NOT sketch_internal.may_read_source(r))
-  late(ranges tstzmultirange)) FROM sketch_internal.level_of(r, 1) l;
-END $$;
-COMMENT ON FUNCTION sketch_internal.late_buckets IS
-  'the finest buckets behind the horizon to which logged rows are yet to be added';
-
 CREATE OR REPLACE FUNCTION sketch_internal.cover(
   r sketch_internal.rollup, ranges tstzmultirange, levels integer[], noted tstzmultirange DEFAULT '{}'
 ) RETURNS tstzmultirange[] STABLE LANGUAGE plpgsql AS $$
@@ -189,8 +152,9 @@ DECLARE
   parts text[] := sketch_internal.piece_parts(r, sketch_internal.cover_or_fail(
     r, ranges, sketch_internal.levels_dividing(r, shape.width), sketch_internal.noted(r)), shape);
 BEGIN
+  PERFORM sketch_internal.watch(r.id);
   IF ranges && sketch_internal.expired(r) THEN
-    parts := parts || sketch_internal.source_sql(r, ranges * sketch_internal.expired(r), shape, 'late_rows');
+    parts := parts || sketch_internal.late_parts(r, ranges * sketch_internal.expired(r), shape);
   END IF;
   RETURN sketch_internal.merge_sql(r, parts, shape);
 END $$;
@@ -232,6 +196,10 @@ CREATE OR REPLACE FUNCTION sketch_internal.read_sql(
 DECLARE
   confinement jsonb := sketch_internal.authorize(r, wants_sketches);
 BEGIN
+  -- The views of levels refuse only the buckets and groups that a query goes on to use.
+  IF shape.width IS NULL THEN
+    PERFORM sketch_internal.require_no_rejects(r, ranges, shape.filters || confinement);
+  END IF;
   IF confinement IS NULL THEN
     RETURN sketch_internal.current_sql(r, ranges, shape);
   END IF;

@@ -123,6 +123,8 @@ BEGIN
     ), ends);
   END IF;
 
+  PERFORM sketch_internal.require_no_rejects(r, ranges, ARRAY[filter, reader.filter]);
+
   -- Each grain that ends a step carries the start of that step; the others only feed the windows.
   SELECT array_agg(g.starts) AS starts, array_agg(sketch_internal.series_clock(g.ends, grain, r.time_zone)) AS clocks,
          array_agg(CASE WHEN g.ends > series.starts AND g.ends = sketch.bucket_end(g.starts, step, r.time_zone)

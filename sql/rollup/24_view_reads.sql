@@ -95,19 +95,72 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.direct_buckets IS
   'the buckets that a view may show the caller straight from the table of a level';
 
+-- Besides rows, it gives signals to the view. -1 says that these are all the rows of the level. A number from 0 up says
+-- that a row is left out, of which the bucket and that many dimensions are known.
 CREATE OR REPLACE FUNCTION sketch_internal.read_level(rollup text, level integer, wants_sketches boolean)
   RETURNS SETOF record STABLE LANGUAGE sketch_definer AS $$
 DECLARE
   r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
   l sketch_internal.level := sketch_internal.level_of(r, level);
-  ranges tstzmultirange := CASE WHEN sketch_internal.authorize(r, wants_sketches) IS NULL
-                                THEN sketch_internal.stale_buckets(r, level) ELSE l.kept END;
+  confinement jsonb := sketch_internal.authorize(r, wants_sketches);
+  -- The view reads the other buckets under its own snapshot, which is of no use once this has had to take a new one.
+  is_whole boolean := sketch_internal.watch(r.id) OR confinement IS NOT NULL;
+  ranges tstzmultirange := CASE WHEN is_whole THEN l.kept ELSE sketch_internal.stale_buckets(r, level) END;
+  suspect tstzmultirange := sketch_internal.suspect_times(r, l.kept);
+  dimensions integer[];
+  nothing text;
 BEGIN
   IF NOT isempty(ranges) THEN
-    RETURN QUERY EXECUTE sketch_internal.shown_rows_sql(r, ranges, l.width, NULL, wants_sketches);
+    RETURN QUERY EXECUTE format('SELECT *, NULL::integer FROM (%s) shown',
+                                sketch_internal.shown_rows_sql(r, ranges, l.width, NULL, wants_sketches));
+  END IF;
+  IF is_whole OR NOT isempty(suspect) THEN
+    nothing := format('json_to_record(''{}'') nothing(%s)', sketch_internal.column_types_sql(r, wants_sketches));
+  END IF;
+  IF is_whole THEN
+    RETURN QUERY EXECUTE 'SELECT *, -1 FROM ' || nothing;
+  END IF;
+  IF NOT isempty(suspect) THEN
+    dimensions := sketch_internal.all_dimensions(r);
+    RETURN QUERY EXECUTE format('SELECT * FROM sketch_internal.query_as(%s, %L) bad(%s, known integer)',
+      sketch_internal.owner_of(r.source), format(
+        'SELECT bad.bucket%s%s, known FROM (SELECT DISTINCT %s AS bucket%s, %s AS known FROM %s) bad, %s',
+        sketch_internal.columns_sql(', bad.d%s', dimensions),
+        sketch_internal.columns_sql(', nothing.m%s', sketch_internal.all_measures(r)),
+        sketch_internal.bucket_sql(r, 'at', l.width), sketch_internal.columns_sql(', d%s', dimensions),
+        -- A confined reader must not learn of a group by which of its queries fail.
+        CASE WHEN confinement IS NOT NULL THEN '0' ELSE format(
+          '(SELECT CASE WHEN min(u) IS NULL THEN %s ELSE least(min(u) - 3, 1) END FROM unnest(unknown) u '
+          'WHERE u - 2 BETWEEN 1 AND %1$s)', cardinality(dimensions)) END,
+        sketch_internal.bad_rows_sql(r, suspect, ARRAY[confinement]), nothing),
+      sketch_internal.column_types_sql(r, wants_sketches));
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.read_level IS 'the other buckets of a level, worked out now';
+
+CREATE OR REPLACE FUNCTION sketch_internal.tenant_filter(r sketch_internal.rollup, tenant anyelement) RETURNS jsonb
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT jsonb_build_object(name, CASE WHEN num_nulls(tenant) = 0 THEN concat(tenant) END)
+          FROM sketch_internal.dimension WHERE rollup_id = r.id AND number = 1);
+END $$;
+COMMENT ON FUNCTION sketch_internal.tenant_filter IS 'the filter for one value of the first dimension';
+
+CREATE OR REPLACE FUNCTION sketch_internal.refuse_bucket(
+  rollup text, level integer, wants_sketches boolean, bucket timestamptz, known integer, tenant anyelement
+) RETURNS SETOF record STABLE ROWS 1 LANGUAGE sketch_definer AS $$
+DECLARE
+  r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
+  ends timestamptz := sketch.bucket_end(bucket, (sketch_internal.level_of(r, level)).width, r.time_zone);
+BEGIN
+  PERFORM sketch_internal.require_no_rejects(r, sketch_internal.span(bucket, ends), ARRAY[
+    sketch_internal.authorize(r, wants_sketches),
+    CASE WHEN known > 0 THEN sketch_internal.tenant_filter(r, tenant) END]);
+  -- The row is not on record yet, and this makes the call look for it.
+  RAISE data_exception USING MESSAGE = format('rollup "%s" cannot count a row in this range', r.name),
+    HINT = 'The view sketch.rejects lists such rows.';
+END $$;
+COMMENT ON FUNCTION sketch_internal.refuse_bucket IS 'raises the error about a row that a bucket leaves out';
 
 CREATE OR REPLACE FUNCTION sketch_internal.read_overflow(
   rollup text, level integer, wants_sketches boolean, bucket timestamptz, tenant anyelement
@@ -116,11 +169,14 @@ DECLARE
   r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
   width interval := (sketch_internal.level_of(r, level)).width;
 BEGIN
+  IF sketch_internal.watch(r.id) THEN
+    RAISE serialization_failure USING MESSAGE = format('the source of rollup "%s" changed while it was read', r.name),
+      HINT = 'Run the query again.';
+  END IF;
   RETURN QUERY EXECUTE sketch_internal.shown_rows_sql(r,
     sketch_internal.span(sketch.bucket_start(bucket, width, r.time_zone),
                          sketch.bucket_end(bucket, width, r.time_zone)), width,
-    (SELECT jsonb_build_object(name, CASE WHEN num_nulls(tenant) = 0 THEN concat(tenant) END)
-     FROM sketch_internal.dimension WHERE rollup_id = r.id AND number = 1), wants_sketches);
+    sketch_internal.tenant_filter(r, tenant), wants_sketches);
 END $$;
 COMMENT ON FUNCTION sketch_internal.read_overflow IS 'the groups of a tenant that a bucket stores as a total only';
 

@@ -175,6 +175,11 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.carry_mismatches IS
   'passes the mismatches of some buckets on to their next version, which only adds late rows to the same wrong counts';
 
+CREATE OR REPLACE FUNCTION sketch_internal.forget_notes()
+  RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_forget_notes';
+COMMENT ON FUNCTION sketch_internal.forget_notes IS
+  'makes this transaction''s triggers note buckets and read the horizon anew';
+
 CREATE OR REPLACE FUNCTION sketch_internal.add_late_rows(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   l sketch_internal.level;
@@ -183,6 +188,7 @@ DECLARE
   listed text := sketch_internal.columns_sql(', d%s', shape.dimensions)
       || sketch_internal.columns_sql(', m%s', shape.measures);
   appends text;
+  taken record;
   changed tstzmultirange;
   ranges tstzmultirange;
 BEGIN
@@ -191,12 +197,22 @@ BEGIN
     'SELECT %4$s%3$s, true FROM late WHERE bucket <@ %5$L::tstzmultirange)',
     number, sketch_internal.level_table(r, number), listed, sketch_internal.bucket_sql(r, 'bucket', width), kept), '')
   INTO appends FROM sketch_internal.level WHERE rollup_id = r.id;
-  -- One statement empties the log into every level, so each row is added exactly once.
-  SELECT buckets INTO changed FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), format(
-    'WITH late AS (%s), emptied AS (DELETE FROM %s)%s '
-    'SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) FROM late',
-    sketch_internal.source_sql(r, sketch_internal.expired(r), shape, 'late_rows'), sketch_internal.store(r, 'late'),
-    appends, finest, r.time_zone)) late(buckets tstzmultirange);
+  -- One statement empties the logs into every level, so each row is added exactly once.
+  SELECT * INTO taken FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), format($sql$
+    WITH late AS (%1$s), emptied AS (DELETE FROM %2$s), listed AS (DELETE FROM %3$s)%4$s
+    SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %5$L, %6$L))), (%7$s),
+           (SELECT json_agg(c) FROM (%8$s) c) FROM late $sql$,
+    array_to_string(sketch_internal.late_parts(r, sketch_internal.expired(r), shape, are_logged => true),
+                    ' UNION ALL '),
+    sketch_internal.store(r, 'late'), sketch_internal.store(r, 'changed'), appends, finest, r.time_zone,
+    sketch_internal.bad_late_times_sql(r, sketch_internal.expired(r)), sketch_internal.pending_changes_sql(r)
+  )) late(buckets tstzmultirange, bad_times timestamptz[], changes json);
+  changed := taken.buckets;
+  PERFORM sketch_internal.forget_notes();
+  PERFORM sketch_internal.record_rejects(r, coalesce(range_agg(sketch_internal.instant(at)), '{}'))
+  FROM unnest(taken.bad_times) at;
+  INSERT INTO sketch_internal.late_change SELECT r.id, c.starts, c.rows, c.has_moved, c.changed_at
+  FROM json_populate_recordset(NULL::sketch_internal.late_change, taken.changes) c;
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND changed && kept ORDER BY number LOOP
     shape.width := l.width;
     ranges := sketch_internal.buckets_around(changed, l.width, r.time_zone) * l.kept;

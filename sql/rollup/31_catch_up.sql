@@ -1,21 +1,15 @@
 -- Turning notes into buckets, a batch at a time.
 
-CREATE OR REPLACE FUNCTION sketch_internal.forget_notes()
-  RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_forget_notes';
-COMMENT ON FUNCTION sketch_internal.forget_notes IS
-  'makes this transaction''s triggers note buckets and read the horizon anew';
-
 CREATE OR REPLACE FUNCTION sketch_internal.has_time_index(r sketch_internal.rollup)
   RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 DECLARE
   time_column name := (sketch_internal.time_column(r)).attname;
 BEGIN
   RETURN EXISTS (
-    SELECT FROM sketch_internal.source_tree t
-    JOIN pg_index i ON i.indrelid = ANY (t.members::oid[]) AND i.indisvalid
+    SELECT FROM sketch_internal.member t JOIN pg_index i ON i.indrelid = t.relation AND i.indisvalid
     JOIN pg_class c ON c.oid = i.indexrelid JOIN pg_am am ON am.oid = c.relam AND am.amname = 'btree'
     JOIN pg_attribute a ON (a.attrelid, a.attnum) = (i.indrelid, i.indkey[0]) AND a.attname = time_column
-    WHERE t.rollup_id = r.id);
+    WHERE t.rollup_id = r.id AND NOT t.has_left);
 END $$;
 COMMENT ON FUNCTION sketch_internal.has_time_index IS
   'whether the source has a B-tree that starts with the time column';
@@ -33,8 +27,8 @@ BEGIN
   ELSE
     -- Each batch reads the whole source, so there must be few.
     batch_rows := greatest(batch_rows, (
-      SELECT sum(c.reltuples)::bigint / 4 FROM sketch_internal.source_tree t, pg_class c
-      WHERE t.rollup_id = r.id AND c.oid = ANY (t.members::oid[]) AND c.relkind = 'r'));
+      SELECT sum(c.reltuples)::bigint / 4 FROM pg_class c
+      WHERE c.oid IN (SELECT unnest(sketch_internal.members(r))) AND c.relkind = 'r'));
   END IF;
   RETURN least(ends, (
     SELECT sketch.bucket_end(at, (sketch_internal.level_of(r, 1)).width, r.time_zone)
@@ -64,6 +58,8 @@ BEGIN
   IF taken.noted IS NOT NULL THEN
     PERFORM sketch_internal.rebuild_buckets(
       r, taken.noted * batch, coalesce(taken.changed * batch, '{}') - sketch_internal.expired(r));
+    PERFORM sketch_internal.record_rebuilt_rejects(
+      r, taken.noted * batch, taken.noted * batch - sketch_internal.expired(r));
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.consume_notes IS 'rebuilds the noted buckets of a range, and removes their notes';
@@ -99,6 +95,7 @@ DECLARE
 BEGIN
   PERFORM sketch_internal.require_read_committed(r);
   PERFORM FROM sketch_internal.rollup WHERE id = r.id FOR NO KEY UPDATE;
+  PERFORM sketch_internal.hold_source(source) FROM sketch_internal.rollup WHERE id = r.id;
   r := sketch_internal.owned_rollup(r.name);
   IF r.is_arriving THEN
     PERFORM sketch_internal.finish_arrival(r);

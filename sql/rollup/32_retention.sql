@@ -5,6 +5,31 @@ CREATE OR REPLACE FUNCTION sketch_internal.await_writers(relation regclass) RETU
 COMMENT ON FUNCTION sketch_internal.await_writers IS
   'waits for the transactions that are writing a table now, holding up no new one';
 
+CREATE OR REPLACE FUNCTION sketch_internal.outwait_writers(notes regclass, is_patient boolean) RETURNS void
+  LANGUAGE plpgsql AS $$
+DECLARE
+  awaited text[];
+BEGIN
+  LOOP
+    awaited := ARRAY(SELECT virtualtransaction FROM pg_locks
+                     WHERE relation = notes AND mode = 'RowExclusiveLock' AND pid IS DISTINCT FROM pg_backend_pid()
+                       AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+                       AND (awaited IS NULL OR virtualtransaction = ANY (awaited)));
+    EXIT WHEN awaited = '{}';
+    PERFORM sketch_internal.give_way_to_writers(notes);
+    BEGIN
+      PERFORM sketch_internal.await_writers(notes);
+      EXIT;
+    EXCEPTION WHEN lock_not_available THEN
+      IF NOT (is_patient AND sketch_internal.may_wait()) THEN
+        RAISE;
+      END IF;
+    END;
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION sketch_internal.outwait_writers IS
+  'as await_writers, a little at a time, so that it can give way to a writer that comes to wait for this transaction';
+
 CREATE OR REPLACE FUNCTION sketch_internal.seam(r sketch_internal.rollup, l sketch_internal.level)
   RETURNS tstzmultirange[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
@@ -50,17 +75,20 @@ BEGIN
   PERFORM sketch_internal.execute_as(owner,
       format('UPDATE %s SET horizon = %L', sketch_internal.store(r, 'fence'), target));
   PERFORM sketch_internal.forget_notes();
-  PERFORM sketch_internal.await_writers(sketch_internal.store(r, 'notes')::regclass);
+  PERFORM sketch_internal.outwait_writers(sketch_internal.store(r, 'notes')::regclass, may_block_writers);
   LOOP
     PERFORM sketch_internal.consume_notes(r, '-infinity', target);
     -- If one snapshot shows no note, the rows that it shows as logged are in the buckets, and no others are.
     EXIT WHEN (SELECT settled FROM sketch_internal.change_as(owner, format(
-      'WITH counted AS (DELETE FROM %s WHERE at >= %L) '
-      'SELECT NOT EXISTS (SELECT FROM %s WHERE starts < %4$L AND ends > %2$L)',
-      sketch_internal.store(r, 'late_rows'), r.horizon, sketch_internal.store(r, 'notes'), target
+      'WITH counted AS (DELETE FROM %s WHERE at >= %L), followed AS (DELETE FROM %5$s WHERE ctid IN (%6$s)) '
+      'SELECT NOT EXISTS (SELECT FROM %3$s WHERE starts < %4$L AND ends > %2$L)',
+      sketch_internal.store(r, 'late_rows'), r.horizon, sketch_internal.store(r, 'notes'), target,
+      sketch_internal.store(r, 'changed'),
+      'SELECT ctid FROM ' || sketch_internal.changes_sql(r, sketch_internal.span(r.horizon, 'infinity'))
     )) notes(settled boolean));
     attempts := attempts + 1;
     IF attempts = 5 AND may_block_writers THEN
+      PERFORM sketch_internal.give_way_to_writers(sketch_internal.store(r, 'notes')::regclass);
       PERFORM sketch_internal.execute_as(owner, format('LOCK %s IN SHARE MODE', sketch_internal.store(r, 'notes')));
     ELSIF attempts = 5 THEN
       RAISE lock_not_available;

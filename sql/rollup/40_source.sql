@@ -101,8 +101,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.create_triggers IS 'puts the triggers of a rollup on some tables';
 
-CREATE OR REPLACE FUNCTION sketch_internal.require_no_counted_rows(r sketch_internal.rollup, relations regclass[])
-  RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.holder_of_counted_rows(r sketch_internal.rollup, relations regclass[])
+  RETURNS regclass LANGUAGE plpgsql AS $$
 DECLARE
   c pg_class;
 BEGIN
@@ -112,16 +112,57 @@ BEGIN
       sketch_internal.times_sql(r, (sketch_internal.time_column(r)).attname) || ' AS counted', c.oid::regclass,
       sketch_internal.times_in_sql(r, sketch_internal.span(r.horizon, 'infinity'))
     ), latest => true) counted(found boolean)) THEN
-      RAISE dependent_objects_still_exist USING
-        MESSAGE = format('cannot remove table %s from %s, because rollup "%s" counts its rows',
-                         c.oid::regclass, r.source, r.name),
-        HINT = format('To keep the counts, first call sketch.expire(%L, before) with a time after its last row. '
-                      'To lose them, TRUNCATE it first.', r.name);
+      RETURN c.oid;
     END IF;
   END LOOP;
+  RETURN NULL;
+END $$;
+COMMENT ON FUNCTION sketch_internal.holder_of_counted_rows IS
+  'one of some tables with rows ahead of the horizon, if any';
+
+CREATE OR REPLACE FUNCTION sketch_internal.require_no_counted_rows(r sketch_internal.rollup, relations regclass[])
+  RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  holder regclass := sketch_internal.holder_of_counted_rows(r, relations);
+BEGIN
+  IF holder IS NOT NULL THEN
+    RAISE dependent_objects_still_exist USING
+      MESSAGE = format('cannot remove table %s from %s, because rollup "%s" counts its rows', holder, r.source, r.name),
+      HINT = format('To keep the counts, first call sketch.expire(%L, before) with a time after its last row. '
+                    'To lose them, TRUNCATE it first.', r.name);
+  END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.require_no_counted_rows IS
   'refuses to let go of tables that hold rows ahead of the horizon';
+
+CREATE OR REPLACE FUNCTION sketch_internal.release_table(relation regclass, arguments text[]) RETURNS void
+  STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_release_table';
+COMMENT ON FUNCTION sketch_internal.release_table IS 'treats the rows of a table as just deleted';
+
+CREATE OR REPLACE FUNCTION sketch_internal.let_go(r sketch_internal.rollup, relations regclass[]) RETURNS void
+  LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM sketch_internal.release_table(c.oid, sketch_internal.capture_arguments(r))
+  FROM pg_class c JOIN pg_am am ON am.oid = c.relam
+  WHERE c.oid = ANY (relations::oid[]) AND c.relkind = 'r' AND am.amname = 'heap' AND r.horizon > '-infinity';
+  -- An older snapshot may have an earlier horizon, or see rows that were deleted since.
+  PERFORM sketch_internal.raise_barrier(r.id) FROM pg_class
+  WHERE oid = ANY (relations::oid[]) AND relkind = 'r' HAVING sum(pg_relation_size(oid)) > 0;
+END $$;
+COMMENT ON FUNCTION sketch_internal.let_go IS 'deals with the rows of tables that leave a source';
+
+CREATE OR REPLACE FUNCTION sketch_internal.follows_reference(relation regclass, column_number integer, is_null boolean)
+  RETURNS boolean STABLE LANGUAGE sketch_definer AS $$
+BEGIN
+  RETURN EXISTS (
+    SELECT FROM pg_constraint WHERE conrelid = relation AND contype = 'f' AND (
+      (column_number = ANY (conkey) AND (is_null OR confupdtype IN ('c', 'd') OR confdeltype = 'd'))
+      OR conkey && ARRAY(SELECT d.refobjsubid::smallint FROM pg_attrdef a
+                         JOIN pg_depend d ON (d.classid, d.objid, d.refobjid) = (a.tableoid, a.oid, relation)
+                         WHERE (a.adrelid, a.adnum) = (relation, column_number) AND d.refobjsubid <> column_number)));
+END $$;
+COMMENT ON FUNCTION sketch_internal.follows_reference IS
+  'whether a column can have got a value by the action of a foreign key, or be generated from one that can';
 
 CREATE OR REPLACE FUNCTION sketch_internal.capture_attached(
   r sketch_internal.rollup, relation regclass, was_member boolean
@@ -129,6 +170,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.capture_attached(
 DECLARE
   newest_late timestamptz := sketch_internal.capture_table(relation, sketch_internal.capture_arguments(r));
 BEGIN
+  PERFORM sketch_internal.raise_barrier(r.id) WHERE pg_relation_size(relation) > 0;
   -- Snapshots do not hide an attached table, so a move of the horizon could count these rows and their log entries
   -- both.
   IF newest_late >= r.horizon THEN
@@ -147,21 +189,29 @@ COMMENT ON FUNCTION sketch_internal.capture_attached IS 'counts the rows that a 
 CREATE OR REPLACE FUNCTION sketch_internal.follow_tree(r sketch_internal.rollup, is_new boolean DEFAULT false)
   RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-  tree sketch_internal.source_tree;
-  present regclass[];
+  tree record;
   joined regclass[];
   gone regclass[];
 BEGIN
-  SELECT * INTO tree FROM sketch_internal.source_tree WHERE rollup_id = r.id FOR UPDATE;
-  SELECT members INTO present FROM sketch_internal.query_as(sketch_internal.owner_of('sketch_internal.rollup'),
-    format('SELECT sketch_internal.descendants(%L)', ARRAY[r.source::oid]), latest => true) found(members regclass[]);
-  joined := ARRAY(SELECT unnest(present) EXCEPT SELECT unnest(tree.members));
-  gone := ARRAY(SELECT unnest(tree.members) EXCEPT SELECT unnest(present));
-  PERFORM sketch_internal.require_trackable(joined), sketch_internal.require_no_counted_rows(r, gone);
-  UPDATE sketch_internal.source_tree
-  SET members = present, departed = ARRAY(SELECT unnest(departed || gone) EXCEPT SELECT unnest(present))
-  WHERE rollup_id = r.id;
-  PERFORM sketch_internal.drop_triggers(r, gone), sketch_internal.create_triggers(r, joined);
+  SELECT * INTO tree FROM sketch_internal.query_as(sketch_internal.owner_of('sketch_internal.rollup'), format(
+    'SELECT sketch_internal.descendants(ARRAY[source]), sketch_internal.members(r), sketch_internal.members(r, true) '
+    'FROM sketch_internal.rollup r WHERE id = %s', r.id
+  ), latest => true) found(present regclass[], members regclass[], departed regclass[]);
+  joined := ARRAY(SELECT unnest(tree.present) EXCEPT SELECT unnest(tree.members));
+  gone := ARRAY(SELECT unnest(tree.members) EXCEPT SELECT unnest(tree.present));
+  PERFORM sketch_internal.require_trackable(joined);
+  IF (SELECT relkind FROM pg_class WHERE oid = r.source) <> 'p' THEN
+    PERFORM sketch_internal.require_no_counted_rows(r, gone);
+  -- A DETACH was checked at its start. One that is concurrent cannot be undone now, though rows may have slipped in.
+  ELSIF sketch_internal.holder_of_counted_rows(r, gone) IS NOT NULL THEN
+    PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'));
+    RAISE WARNING 'rows were written to % while it was being detached; rollup "%" counts them no more',
+      sketch_internal.holder_of_counted_rows(r, gone), r.name;
+  END IF;
+  INSERT INTO sketch_internal.member SELECT r.id, relation, relation = ANY (gone) FROM unnest(joined || gone) relation
+  ON CONFLICT ON CONSTRAINT member_pkey DO UPDATE SET has_left = excluded.has_left;
+  PERFORM sketch_internal.let_go(r, gone), sketch_internal.drop_triggers(r, gone);
+  PERFORM sketch_internal.create_triggers(r, joined);
   PERFORM sketch_internal.capture_attached(r, oid, oid = ANY (tree.departed::oid[]))
   FROM pg_class WHERE oid = ANY (joined::oid[]) AND relkind = 'r' AND NOT is_new;
 END $$;
@@ -173,8 +223,8 @@ DECLARE
   wanted integer;
 BEGIN
   FOR wanted IN SELECT id FROM sketch_internal.query_as(sketch_internal.owner_of('sketch_internal.rollup'), format(
-    'SELECT id FROM sketch_internal.source_tree JOIN sketch_internal.rollup ON id = rollup_id '
-    'WHERE members::oid[] && %L ORDER BY id',
+    'SELECT DISTINCT id FROM sketch_internal.member JOIN sketch_internal.rollup ON id = rollup_id '
+    'WHERE relation = ANY (%L::oid[]) AND NOT has_left ORDER BY id',
     relations::oid[]), latest => true) found(id integer)
   LOOP
     RETURN QUERY SELECT * FROM sketch_internal.rollup WHERE id = wanted;

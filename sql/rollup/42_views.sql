@@ -39,33 +39,45 @@ DECLARE
   arguments text := format('%L, %s, %L', r.name, l.number, wants_sketches);
   types text := sketch_internal.column_types_sql(r, wants_sketches);
   -- The first test spares a confined reader the scan, whose row counts EXPLAIN ANALYZE would show.
-  is_direct text := format('(SELECT sketch_internal.sees_everything(%L))
-    AND stored.bucket <@ (SELECT sketch_internal.direct_buckets(%s))', r.name, arguments);
+  is_direct text := format('NOT EXISTS (SELECT FROM live WHERE signal < 0)
+    AND stored.bucket <@ (SELECT sketch_internal.direct_buckets(%s))', arguments);
+  measures integer[] := sketch_internal.all_measures(r);
   parts text[];
 BEGIN
   parts := ARRAY[
     format('SELECT bucket%s%s FROM %s stored WHERE overflow IS NULL AND (wide OR NOT wide) AND %s',
            sketch_internal.columns_sql(', d%s', dimensions), sketch_internal.shown_measures_sql(r, wants_sketches),
            sketch_internal.level_table(r, l.number), is_direct),
-    format('SELECT * FROM sketch_internal.read_level(%s) live(%s)', arguments, types)];
+    format('SELECT bucket%s%s FROM live WHERE signal IS NULL', sketch_internal.columns_sql(', d%s', dimensions),
+           sketch_internal.columns_sql(', m%s', measures))];
+  -- What is known of a row that is left out comes from its signal, so that a condition on that spares the error.
+  parts := parts || ARRAY(
+    SELECT format('SELECT live.bucket%s%s%s FROM live, sketch_internal.refuse_bucket(%s, live.bucket, signal, %s) '
+                  'refused(%s) WHERE signal = %s', sketch_internal.columns_sql(', live.d%s', dimensions[:known]),
+      sketch_internal.columns_sql(', refused.d%s', dimensions[known + 1:]),
+      sketch_internal.columns_sql(', refused.m%s', measures), arguments,
+      CASE known WHEN 0 THEN '0' ELSE 'live.d1' END, types, known)
+    FROM generate_series(0, cardinality(dimensions)) known
+    WHERE known IN (0, 1, cardinality(dimensions)) AND sketch_internal.has_formulas(r));
   IF cardinality(dimensions) > 1 THEN
     -- Bucket and tenant come from the stored total, so that a condition on them spares the call.
     parts := parts || format(
       'SELECT stored.bucket, stored.d1%s%s
-       FROM %s stored, sketch_internal.read_overflow(%s, stored.bucket, stored.d1) live(%s)
+       FROM %s stored, sketch_internal.read_overflow(%s, stored.bucket, stored.d1) groups(%s)
        WHERE stored.overflow IS NOT NULL AND %s',
-      sketch_internal.columns_sql(', live.d%s', dimensions[2:]),
-      sketch_internal.columns_sql(', live.m%s', sketch_internal.all_measures(r)),
+      sketch_internal.columns_sql(', groups.d%s', dimensions[2:]),
+      sketch_internal.columns_sql(', groups.m%s', measures),
       sketch_internal.level_table(r, l.number), arguments, types, is_direct);
   END IF;
   EXECUTE format($sql$
     CREATE OR REPLACE VIEW %1$s WITH (security_barrier) AS
+      WITH live AS MATERIALIZED (SELECT * FROM sketch_internal.read_level(%7$s) live(%8$s, signal integer))
       SELECT *, sketch.bucket_end(bucket, %2$L, %3$L) <= (SELECT sketch_internal.read_watermark(%4$L)) AS is_final
       FROM (%5$s) parts;
     CREATE OR REPLACE FUNCTION %1$s() RETURNS SETOF %1$s STABLE LANGUAGE sql BEGIN ATOMIC TABLE %1$s; END;
     COMMENT ON VIEW %1$s IS %6$L; COMMENT ON FUNCTION %1$s() IS %6$L $sql$,
     reader, l.width, r.time_zone, r.name, array_to_string(parts, ' UNION ALL '),
-    'pg_sketch: part of rollup ' || r.name);
+    'pg_sketch: part of rollup ' || r.name, arguments, types);
   PERFORM sketch_internal.revoke_all(reader::regclass);
 END $$;
 COMMENT ON FUNCTION sketch_internal.make_level_reader IS 'makes or replaces what stands behind the view of a level';

@@ -45,6 +45,20 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.row_view_of IS 'the view whose rows a _between function returns';
 
+CREATE OR REPLACE FUNCTION sketch_internal.add_change_log(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  log text := sketch_internal.store(r, 'changed');
+BEGIN
+  IF to_regclass(log) IS NULL THEN
+    EXECUTE format($sql$
+      CREATE TABLE %1$s (LIKE %2$s, pg_sketch_has_moved boolean, pg_sketch_changed_at timestamptz) USING heap;
+      COMMENT ON TABLE %1$s IS %3$L $sql$,
+      log, sketch_internal.store(r, 'late'), 'pg_sketch: part of rollup ' || r.name);
+    PERFORM sketch_internal.protect_table(log::regclass);
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.add_change_log IS 'makes the log of updates behind the horizon, unless it is there';
+
 CREATE OR REPLACE FUNCTION sketch_internal.refuse_restored_rows() RETURNS trigger LANGUAGE sketch_definer AS $$
 DECLARE
   holder text := (SELECT name FROM sketch_internal.rollup
@@ -81,6 +95,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.regenerate(r sketch_internal.rollup) 
 DECLARE
   fronts sketch_internal.front[] := ARRAY(SELECT sketch_internal.fronts(r));
 BEGIN
+  PERFORM sketch_internal.add_change_log(r);
   PERFORM sketch_internal.make_level_reader(r, l, wants_sketches)
   FROM sketch_internal.level l, unnest('{t,f}'::boolean[]) wants_sketches WHERE l.rollup_id = r.id;
   PERFORM sketch_internal.make_level_view(r, level, wants_sketches, identity)

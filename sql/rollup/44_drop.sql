@@ -16,7 +16,7 @@ COMMENT ON FUNCTION sketch_internal.delete_from_catalog IS 'deletes the rows of 
 
 CREATE OR REPLACE FUNCTION sketch_internal.forget_rollup(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-  PERFORM sketch_internal.drop_triggers(r, members) FROM sketch_internal.source_tree WHERE rollup_id = r.id;
+  PERFORM sketch_internal.drop_triggers(r, sketch_internal.members(r));
   PERFORM sketch_internal.delete_from_catalog(r.id);
 END $$;
 COMMENT ON FUNCTION sketch_internal.forget_rollup IS 'takes a rollup off its source and out of the catalog';
@@ -81,7 +81,8 @@ BEGIN
     END IF;
   END IF;
   r := sketch_internal.owned_rollup(rollup, must_be_whole => false);
-  -- A refresh takes this lock before any on the source.
+  EXECUTE format('LOCK ONLY %s', r.source);
+  PERFORM sketch_internal.hold_source(r.source, 'ACCESS EXCLUSIVE');
   PERFORM FROM sketch_internal.rollup WHERE id = r.id FOR UPDATE;
   PERFORM sketch_internal.remove_rollup(r, cascade);
 EXCEPTION WHEN dependent_objects_still_exist THEN

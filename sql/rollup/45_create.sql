@@ -227,7 +227,8 @@ BEGIN
       HINT = 'Write it as {"amount": "quantity * price"}.';
   END IF;
   PERFORM sketch_internal.require_trackable(ARRAY[source]), @extschema@.hll_empty(log2m), @extschema@.topk_empty(k);
-  EXECUTE format('LOCK %s IN SHARE ROW EXCLUSIVE MODE', source);
+  EXECUTE format('LOCK ONLY %s IN SHARE ROW EXCLUSIVE MODE', source);
+  PERFORM sketch_internal.hold_source(source, 'SHARE ROW EXCLUSIVE');
   time_attribute := sketch_internal.source_column(source, time_column);
   time_type := sketch_internal.base_type(time_attribute.atttypid);
   IF time_type <> ALL ('{timestamptz,timestamp,date}'::regtype[]) THEN

@@ -5,6 +5,7 @@ CREATE OR REPLACE FUNCTION sketch_store.check_removal(relation regclass, parent 
 DECLARE
   leaving regclass[] := sketch_internal.descendants(ARRAY[relation]);
   r sketch_internal.rollup;
+  counted regclass[];
 BEGIN
   -- PostgreSQL is about to refuse anyone else, who must not get to take locks here.
   IF sketch_internal.called_by_extension() OR NOT EXISTS (
@@ -21,14 +22,18 @@ BEGIN
       PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'));
       CONTINUE;
     END IF;
-    IF NOT concurrent THEN
+    IF concurrent THEN
+      EXECUTE format('LOCK ONLY %s, %s IN SHARE UPDATE EXCLUSIVE MODE', parent, relation);
+    ELSE
       -- In the order of DROP TABLE: the parent of a partition first.
       EXECUTE format('LOCK %s', concat((
         SELECT format('ONLY %s, ', inhparent::regclass) FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
         WHERE inhrelid = relation AND c.relispartition), relation));
     END IF;
-    PERFORM sketch_internal.require_no_counted_rows(r, ARRAY(
-      SELECT unnest(leaving) INTERSECT SELECT unnest(sketch_internal.descendants(ARRAY[r.source]))));
+    counted := ARRAY(SELECT unnest(leaving) INTERSECT SELECT unnest(sketch_internal.descendants(ARRAY[r.source])));
+    PERFORM sketch_internal.require_no_counted_rows(r, counted);
+    -- A detached table is still there when its statement ends.
+    PERFORM sketch_internal.let_go(r, counted) WHERE parent = 0;
   END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_store.check_removal IS 'refuses to drop or detach a table whose rows a rollup counts';
@@ -52,8 +57,7 @@ BEGIN
     touched || ARRAY(SELECT inhparent::regclass FROM pg_inherits WHERE inhrelid = ANY (touched::oid[]))
   ) LOOP
     present := sketch_internal.descendants(ARRAY[r.source]);
-    IF NOT EXISTS (SELECT FROM sketch_internal.source_tree t
-                   WHERE t.rollup_id = r.id AND ARRAY(SELECT unnest(t.members) ORDER BY 1) = present) THEN
+    IF sketch_internal.members(r) <> present THEN
       PERFORM sketch_internal.follow_tree(r);
     END IF;
     PERFORM sketch_internal.require_trackable(present),
@@ -84,6 +88,8 @@ CREATE OR REPLACE FUNCTION sketch_internal.before_rewrite() RETURNS event_trigge
 DECLARE
   new_default_or_new_type constant integer := 2 | 4;
 BEGIN
+  PERFORM sketch_internal.raise_barrier(id)
+  FROM sketch_internal.rollups_over(ARRAY[pg_event_trigger_table_rewrite_oid()::regclass]);
   -- PostgreSQL refuses to retype a column that a view reads, but a generated column can get a new formula.
   PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'))
   FROM sketch_internal.rollups_over(ARRAY[pg_event_trigger_table_rewrite_oid()::regclass]) r
@@ -156,12 +162,12 @@ BEGIN
   PERFORM sketch_internal.regenerate(losing) FROM sketch_internal.rollups_losing('generated') losing;
 
   FOR r IN
-    SELECT known.* FROM sketch_internal.rollup known JOIN sketch_internal.source_tree t ON t.rollup_id = known.id
-    WHERE t.members && (tables || stripped) OR t.departed && tables
+    SELECT * FROM sketch_internal.rollup
+    WHERE id IN (SELECT rollup_id FROM sketch_internal.member WHERE relation = ANY (tables || stripped))
   LOOP
     -- Only DROP TABLE names its tables early enough to look inside them.
-    SELECT object_identity INTO culprit FROM pg_event_trigger_dropped_objects(), sketch_internal.source_tree t
-    WHERE t.rollup_id = r.id AND object_type = 'table' AND objid = ANY (t.members::oid[]) AND tg_tag <> 'DROP TABLE';
+    SELECT object_identity INTO culprit FROM pg_event_trigger_dropped_objects()
+    WHERE object_type = 'table' AND objid IN (SELECT unnest(sketch_internal.members(r))) AND tg_tag <> 'DROP TABLE';
     IF FOUND THEN
       RAISE dependent_objects_still_exist USING
         MESSAGE = format('cannot drop table %s along with other objects, because rollup "%s" may count its rows',
@@ -169,10 +175,7 @@ BEGIN
         HINT = 'Drop or detach the table itself first.';
     END IF;
     PERFORM sketch_internal.keep_triggers(r, stripped);
-    UPDATE sketch_internal.source_tree
-    SET members = ARRAY(SELECT unnest(members) EXCEPT SELECT unnest(tables)),
-        departed = ARRAY(SELECT unnest(departed) EXCEPT SELECT unnest(tables))
-    WHERE rollup_id = r.id;
+    DELETE FROM sketch_internal.member WHERE rollup_id = r.id AND relation = ANY (tables);
   END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_internal.after_drop IS

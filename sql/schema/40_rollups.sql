@@ -108,13 +108,11 @@ COMMENT ON TABLE sketch_internal.correction IS 'each change to a final bucket, a
 
 CREATE TABLE sketch_internal.source_tree (
   rollup_id integer PRIMARY KEY,
-  members   regclass[] NOT NULL DEFAULT '{}',
-  departed  regclass[] NOT NULL DEFAULT '{}',
   -- The kinds of part that a backend has dropped as a restore does, each after its process id.
   dropped   text[] NOT NULL DEFAULT '{}'
 );
 COMMENT ON TABLE sketch_internal.source_tree IS
-  'a source with its descendants, and the tables that were detached from it';
+  'what a restore has dropped of a rollup; a dump ends each with this row';
 
 INSERT INTO sketch_internal.measure_kind
   (kind, is_sketch, stored_type, build_sql, merge_sql, sketch_prefix, number_prefix, number_type, number_sql)

@@ -1,13 +1,14 @@
 -- A script may replace only members of its extension, and what it makes becomes one, which pg_dump would leave out.
 CREATE FUNCTION sketch.update_rollup(r sketch_internal.rollup) RETURNS void LANGUAGE sketch_definer AS $$
 DECLARE
+  tables text[] := ARRAY(SELECT identity FROM sketch_internal.stored_parts(r.id) WHERE kind = 'TABLE');
   o record;
 BEGIN
   FOR o IN SELECT * FROM sketch_internal.objects(r) WHERE kind <> 'TABLE' LOOP
     EXECUTE format('ALTER EXTENSION pg_sketch ADD %s %s', o.kind, o.identity);
   END LOOP;
   PERFORM sketch_internal.regenerate(r);
-  FOR o IN SELECT * FROM sketch_internal.objects(r) WHERE kind <> 'TABLE' LOOP
+  FOR o IN SELECT * FROM sketch_internal.objects(r) WHERE kind <> 'TABLE' OR identity <> ALL (tables) LOOP
     EXECUTE format('ALTER EXTENSION pg_sketch DROP %s %s', o.kind, o.identity);
   END LOOP;
 END $$;

@@ -1,4 +1,4 @@
-//! Outliving PostgreSQL's refusal to read damaged storage.
+//! Outliving an error, in a subtransaction.
 
 use super::memory::Context;
 use pgrx::PgSqlErrorCode::{self, *};
@@ -17,30 +17,88 @@ const DAMAGE: [PgSqlErrorCode; 6] = [
     ERRCODE_UNDEFINED_FILE,
 ];
 
-/// Runs `read` in a subtransaction, and gives the message if it raises an error that damage can cause.
-/// `read` must release whatever it pins or opens.
-pub fn attempt<T>(read: impl FnOnce() -> T) -> Result<T, String> {
-    let memory = Context::current();
-    // SAFETY: the subtransaction ends on either path, and the caller's state is put back.
-    let result = unsafe {
-        let owner = pg_sys::CurrentResourceOwner;
-        pg_sys::BeginInternalSubTransaction(std::ptr::null());
-        pg_sys::CurrentMemoryContext = memory.raw();
-        let result =
-            PgTryBuilder::new(AssertUnwindSafe(|| Ok(read()))).catch_others(|error| Err(Box::new(error))).execute();
-        match result {
-            Ok(_) => pg_sys::ReleaseCurrentSubTransaction(),
-            Err(_) => pg_sys::RollbackAndReleaseCurrentSubTransaction(),
+/// A subtransaction that leaves the current memory context as it is.
+#[derive(Clone, Copy)]
+pub struct Subtransaction {
+    memory: Context,
+    pub outer_owner: pg_sys::ResourceOwner,
+}
+
+impl Subtransaction {
+    /// # Safety
+    /// `end` follows, unless an error ends the whole transaction.
+    pub unsafe fn begin() -> Self {
+        // SAFETY: by this function's contract.
+        unsafe {
+            let outer = Self { memory: Context::current(), outer_owner: pg_sys::CurrentResourceOwner };
+            pg_sys::BeginInternalSubTransaction(std::ptr::null());
+            pg_sys::CurrentMemoryContext = outer.memory.raw();
+            outer
         }
-        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (memory.raw(), owner);
+    }
+
+    /// # Safety
+    /// This is the innermost subtransaction, and nothing that it opened is used again.
+    pub unsafe fn end(self, commits: bool) {
+        // SAFETY: by this function's contract.
+        unsafe {
+            if commits {
+                pg_sys::ReleaseCurrentSubTransaction();
+            } else {
+                pg_sys::RollbackAndReleaseCurrentSubTransaction();
+            }
+            (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (self.memory.raw(), self.outer_owner);
+        }
+    }
+}
+
+/// Gives the message if `work` raises an error that is `expected`. `work` must release whatever it pins or opens.
+pub fn attempt_for<T>(expected: impl Fn(PgSqlErrorCode) -> bool, work: impl FnOnce() -> T) -> Result<T, String> {
+    // SAFETY: the subtransaction ends on either path.
+    let result = unsafe {
+        let subtransaction = Subtransaction::begin();
+        let result =
+            PgTryBuilder::new(AssertUnwindSafe(|| Ok(work()))).catch_others(|error| Err(Box::new(error))).execute();
+        subtransaction.end(result.is_ok());
         result
     };
     result.map_err(|error| match &*error {
-        CaughtError::PostgresError(report) | CaughtError::ErrorReport(report)
-            if DAMAGE.contains(&report.sql_error_code()) =>
-        {
+        CaughtError::PostgresError(report) | CaughtError::ErrorReport(report) if expected(report.sql_error_code()) => {
             report.message().into()
         }
         _ => (*error).rethrow(),
     })
+}
+
+/// As `attempt_for`, of the errors that damaged storage can cause.
+pub fn attempt<T>(read: impl FnOnce() -> T) -> Result<T, String> {
+    attempt_for(|code| DAMAGE.contains(&code), read)
+}
+
+/// Catches an error whole. pgrx would keep only some of its fields, and no SQLSTATE of a user's own.
+///
+/// # Safety
+/// `work` holds nothing to drop while it calls PostgreSQL, and does not unwind. After an error, the caller raises one
+/// or rolls back a subtransaction.
+pub unsafe fn catch(mut work: impl FnMut() -> pg_sys::Datum) -> Result<pg_sys::Datum, *mut pg_sys::ErrorData> {
+    // SAFETY: this is PG_TRY and PG_CATCH.
+    unsafe {
+        let outer = (pg_sys::PG_exception_stack, pg_sys::error_context_stack);
+        let (memory, mut result) = (Context::current(), pg_sys::Datum::null());
+        let has_jumped = cee_scape::call_with_sigsetjmp(false, |landing| {
+            pg_sys::PG_exception_stack = std::ptr::from_ref(landing).cast_mut().cast();
+            result = work();
+            0
+        }) != 0;
+        (pg_sys::PG_exception_stack, pg_sys::error_context_stack) = outer;
+        if !has_jumped {
+            return Ok(result);
+        }
+        pg_sys::CurrentMemoryContext = memory.raw();
+        super::error::guard(|| {
+            let error = pg_sys::CopyErrorData();
+            pg_sys::FlushErrorState();
+            Err(error)
+        })
+    }
 }

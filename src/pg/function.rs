@@ -61,6 +61,32 @@ macro_rules! entry_point {
     };
 }
 
+/// Calls one of the extension's SQL functions that never returns NULL, unless this release of the catalog lacks it.
+/// It checks no rights.
+///
+/// # Safety
+/// Each value is of the type beside it.
+pub unsafe fn call_named([schema, name]: [&CStr; 2], arguments: &[(Oid, Datum)]) -> Option<Datum> {
+    let types: Vec<_> = arguments.iter().map(|&(type_oid, _)| type_oid).collect();
+    // SAFETY: the function is found by the types of these values.
+    unsafe {
+        let function = pg_sys::GetSysCacheOid(
+            pg_sys::SysCacheIdentifier::PROCNAMEARGSNSP as i32,
+            pg_sys::Anum_pg_proc_oid as i16,
+            name.as_ptr().into(),
+            pg_sys::buildoidvector(types.as_ptr(), types.len() as i32).into(),
+            pg_sys::get_namespace_oid(schema.as_ptr(), true).into(),
+            Datum::null(),
+        );
+        let collation = pg_sys::DEFAULT_COLLATION_OID;
+        (function != Oid::INVALID).then(|| match *arguments {
+            [(_, a)] => pg_sys::OidFunctionCall1Coll(function, collation, a),
+            [(_, a), (_, b), (_, c)] => pg_sys::OidFunctionCall3Coll(function, collation, a, b, c),
+            _ => unreachable!("none takes another number of arguments"),
+        })
+    }
+}
+
 /// A function of a call and of its first arguments, whose types are the tuple `A`.
 pub trait Function<'call, A, R> {
     /// # Safety

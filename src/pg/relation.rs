@@ -5,6 +5,7 @@ use super::tuple::Tuple;
 use pgrx::PgTupleDesc;
 use pgrx::pg_sys::{self, Datum, Oid};
 use std::ffi::CStr;
+use std::ops::ControlFlow;
 
 pub const ACCESS_SHARE: pg_sys::LOCKMODE = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
 
@@ -101,19 +102,37 @@ impl Relation {
     ///
     /// # Safety
     /// This is a heap table, and there is a value of the right type for each of its columns.
-    pub unsafe fn append(&self, values: impl Iterator<Item = Option<Datum>>) {
+    pub unsafe fn append(&self, values: impl Iterator<Item = Option<Datum>>) -> pg_sys::ItemPointerData {
         let (mut values, mut nulls): (Vec<_>, Vec<_>) =
             values.map(|value| (value.unwrap_or(Datum::null()), value.is_none())).unzip();
         // SAFETY: by this function's contract.
         unsafe {
             let tuple = pg_sys::heap_form_tuple((*self.0).rd_att, values.as_mut_ptr(), nulls.as_mut_ptr());
             pg_sys::simple_heap_insert(self.0, tuple);
+            let place = (*tuple).t_self;
             pg_sys::heap_freetuple(tuple);
+            place
+        }
+    }
+
+    /// Lends `read` the row at a place of this heap table, if the active snapshot sees one there.
+    pub fn with_row<R>(&self, place: pg_sys::ItemPointerData, read: impl FnOnce(Tuple) -> R) -> Option<R> {
+        let (mut tuple, mut buffer) = (pg_sys::HeapTupleData { t_self: place, ..Default::default() }, 0);
+        // SAFETY: the block is checked to exist, and the row is read while its buffer is pinned.
+        unsafe {
+            let exists = self.is_heap() && pgrx::itemptr::item_pointer_get_both(place).0 < self.pages();
+            (exists && pg_sys::heap_fetch(self.0, pg_sys::GetActiveSnapshot(), &mut tuple, &mut buffer, false)).then(
+                || {
+                    let result = read(Tuple::new(tuple.t_data, (*self.0).rd_att));
+                    pg_sys::ReleaseBuffer(buffer);
+                    result
+                },
+            )
         }
     }
 
     /// Visits every row that is committed by now, whatever the isolation level, and this transaction's own.
-    pub fn scan_latest(&self, visit: impl FnMut(Tuple)) {
+    pub fn scan_latest(&self, visit: impl FnMut(Tuple) -> ControlFlow<()>) {
         // SAFETY: the snapshot is registered for as long as it is used.
         unsafe {
             let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetLatestSnapshot());
@@ -123,15 +142,22 @@ impl Relation {
         }
     }
 
-    /// Also visits the rows of transactions in progress.
-    pub fn scan_dirty(&self, visit: impl FnMut(Tuple)) {
-        let mut dirty =
-            pg_sys::SnapshotData { snapshot_type: pg_sys::SnapshotType::SNAPSHOT_DIRTY, ..Default::default() };
-        // SAFETY: the snapshot outlives the scan.
-        unsafe { self.scan(&mut dirty, 0, visit) }
+    /// As `scan_latest`, but it takes no snapshot, and so no predicate lock.
+    pub fn scan_committed(&self, visit: impl FnMut(Tuple) -> ControlFlow<()>) {
+        self.scan_as(pg_sys::SnapshotType::SNAPSHOT_SELF, visit);
     }
 
-    unsafe fn scan(&self, snapshot: pg_sys::Snapshot, options: u32, mut visit: impl FnMut(Tuple)) {
+    /// Also visits the rows of transactions in progress.
+    pub fn scan_dirty(&self, visit: impl FnMut(Tuple) -> ControlFlow<()>) {
+        self.scan_as(pg_sys::SnapshotType::SNAPSHOT_DIRTY, visit);
+    }
+
+    fn scan_as(&self, snapshot_type: pg_sys::SnapshotType::Type, visit: impl FnMut(Tuple) -> ControlFlow<()>) {
+        // SAFETY: the snapshot outlives the scan.
+        unsafe { self.scan(&mut pg_sys::SnapshotData { snapshot_type, ..Default::default() }, 0, visit) }
+    }
+
+    unsafe fn scan(&self, snapshot: pg_sys::Snapshot, options: u32, mut visit: impl FnMut(Tuple) -> ControlFlow<()>) {
         assert!(self.is_heap());
         let (options, no_keys) = (options | pg_sys::ScanOptions::SO_TYPE_SEQSCAN, std::ptr::null_mut());
         // SAFETY: the table is an open heap, and each tuple stays pinned until the next is fetched.
@@ -139,10 +165,9 @@ impl Relation {
             let scan = pg_sys::heap_beginscan(self.0, snapshot, 0, no_keys, std::ptr::null_mut(), options);
             loop {
                 let tuple = pg_sys::heap_getnext(scan, pg_sys::ScanDirection::ForwardScanDirection);
-                if tuple.is_null() {
+                if tuple.is_null() || visit(Tuple::new((*tuple).t_data, (*self.0).rd_att)).is_break() {
                     break;
                 }
-                visit(Tuple::new((*tuple).t_data, (*self.0).rd_att));
             }
             pg_sys::heap_endscan(scan);
         }

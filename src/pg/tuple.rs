@@ -53,25 +53,53 @@ impl<'a> Tuple<'a> {
         unsafe { &*pg_sys::heap_tuple_get_struct(&mut self.handle()) }
     }
 
-    /// Whether a column has the same bytes in two rows of one table.
-    pub fn agrees_with(self, other: Self, column: NonZeroUsize) -> bool {
-        let (Some(ours), Some(theirs)) = (self.get(column), other.get(column)) else {
-            return self.get(column) == other.get(column);
-        };
-        assert!(self.shape == other.shape);
-        // SAFETY: both values are of the column's type, whose length says how to read them.
-        ours == theirs
-            || unsafe {
-                let columns = PgTupleDesc::from_pg_unchecked(self.shape);
-                let column = columns.get(column.get() - 1).expect("get has checked the number");
-                let bytes =
-                    |value: Datum| std::slice::from_raw_parts(value.cast_mut_ptr::<u8>(), column.attlen as usize);
-                match column.attlen {
-                    _ if column.attbyval => false,
-                    -1 => varlena::lend(ours, |ours| varlena::lend(theirs, |theirs| ours == theirs)),
-                    _ => bytes(ours) == bytes(theirs),
-                }
+    /// Lends `read` the bytes of a column, which are the same for a value wherever it is stored. `None` for NULL.
+    pub fn with_bytes<R>(self, column: NonZeroUsize, read: impl FnOnce(Option<&[u8]>) -> R) -> R {
+        let Some(value) = self.get(column) else { return read(None) };
+        // SAFETY: the value is of the column's type, whose length says how to read it.
+        unsafe {
+            let columns = PgTupleDesc::from_pg_unchecked(self.shape);
+            let column = columns.get(column.get() - 1).expect("get has checked the number");
+            match column.attlen {
+                _ if column.attbyval => read(Some(&value.value().to_le_bytes()[..column.attlen as usize])),
+                -1 => varlena::lend(value, |bytes| read(Some(bytes))),
+                len => read(Some(std::slice::from_raw_parts(value.cast_mut_ptr(), len as usize))),
             }
+        }
+    }
+
+    /// Whether a column has the same bytes in two rows of one shape.
+    pub fn agrees_with(self, other: Self, column: NonZeroUsize) -> bool {
+        self.get(column) == other.get(column)
+            || self.with_bytes(column, |ours| other.with_bytes(column, |theirs| ours == theirs))
+    }
+
+    /// Where a live row is in its table.
+    pub fn place(self) -> pg_sys::ItemPointerData {
+        // SAFETY: by the contract of `new`.
+        unsafe { (*self.header).t_ctid }
+    }
+
+    /// Whether this transaction wrote the row.
+    pub fn is_own(self) -> bool {
+        // SAFETY: it only reads the backend's state.
+        unsafe { pg_sys::TransactionIdIsCurrentTransactionId(self.xmin()) }
+    }
+
+    /// The command that inserted the row, if this transaction did and not by an UPDATE.
+    pub fn inserted_by(self) -> Option<pg_sys::CommandId> {
+        // SAFETY: by the contract of `new`, and the row is this transaction's.
+        unsafe {
+            let is_new = self.is_own() && (*self.header).t_infomask & pg_sys::HEAP_UPDATED as u16 == 0;
+            is_new.then(|| pg_sys::HeapTupleHeaderGetCmin(self.header))
+        }
+    }
+
+    /// # Safety
+    /// This transaction has deleted the row.
+    pub unsafe fn deleted_by(self) -> pg_sys::CommandId {
+        // SAFETY: by this function's contract, and that of `new`.
+        unsafe { pg_sys::HeapTupleHeaderGetCmax(self.header) }
     }
 
     /// Whether this deleted row is the first half of an UPDATE that moved it to another partition.
@@ -83,6 +111,47 @@ impl<'a> Tuple<'a> {
     pub fn xmin(self) -> pg_sys::TransactionId {
         // SAFETY: by the contract of `new`.
         unsafe { pg_sys::HeapTupleHeaderGetXmin(self.header) }
+    }
+}
+
+/// A row of its own, with nothing out of line, which outlasts the memory contexts of a statement.
+pub struct OwnedTuple(std::vec::Vec<u64>);
+
+impl OwnedTuple {
+    /// # Safety
+    /// There is a value of the right type for each column of `shape`.
+    pub unsafe fn new(shape: pg_sys::TupleDesc, values: impl Iterator<Item = Option<Datum>>) -> Self {
+        let (mut values, mut nulls): (std::vec::Vec<_>, std::vec::Vec<_>) =
+            values.map(|value| (value.unwrap_or(Datum::null()), value.is_none())).unzip();
+        // SAFETY: by this function's contract. The copy is as long as the tuple, and aligned as one.
+        unsafe {
+            let formed = pg_sys::heap_form_tuple(shape, values.as_mut_ptr(), nulls.as_mut_ptr());
+            let flat = pg_sys::heap_copy_tuple_as_datum(formed, shape).cast_mut_ptr::<u8>();
+            let len = varlena::stored_len(flat);
+            let mut words = vec![0; len.div_ceil(8)];
+            flat.copy_to_nonoverlapping(words.as_mut_ptr().cast(), len);
+            pg_sys::pfree(flat.cast());
+            pg_sys::heap_freetuple(formed);
+            Self(words)
+        }
+    }
+
+    /// # Safety
+    /// `shape` has the columns that this was made with, and outlives the result.
+    pub unsafe fn read(&self, shape: pg_sys::TupleDesc) -> Tuple<'_> {
+        // SAFETY: by this function's contract. Reading a tuple writes nothing to it.
+        unsafe { Tuple::new(self.0.as_ptr().cast_mut().cast(), shape) }
+    }
+
+    /// A copy in the current context, as a composite value.
+    pub fn to_datum(&self) -> Datum {
+        let bytes = size_of_val(&self.0[..]);
+        // SAFETY: the allocation is as long as the words.
+        unsafe {
+            let copy = pg_sys::palloc(bytes).cast::<u64>();
+            copy.copy_from_nonoverlapping(self.0.as_ptr(), self.0.len());
+            Datum::from(copy)
+        }
     }
 }
 

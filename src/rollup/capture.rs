@@ -1,12 +1,13 @@
 //! Change capture. Each bucket that a transaction touches is noted once, in a table that writers only append to.
 //! Behind the horizon a bucket cannot be rebuilt, so there the values of a new row are logged too.
 
+use super::journal::{self, MAX_ROWS};
+use super::late::{Horizon, Late, place_of};
 use super::layout::Layout;
 use super::relation::{open_checked, open_heap};
-use super::roles::session_is_restoring;
 use super::time::ALL_TIME;
 use crate::pg::error::raise_with;
-use crate::pg::function::Texts;
+use crate::pg::function::{Texts, call_named};
 use crate::pg::relation::Relation;
 use crate::pg::tuple::Tuple;
 use pgrx::pg_sys::{self, BOOLOID, Datum, Oid, TIMESTAMPTZOID};
@@ -16,11 +17,14 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
 use std::num::NonZeroUsize;
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
 
 /// Past this, a transaction forgets what it has noted, which costs only repeated notes.
 const MAX_REMEMBERED: usize = 1 << 20;
+
+/// Dropping a partition is otherwise instant, so only this many of its rows are read in case they come back.
+const MAX_ROWS_OF_A_DROP: usize = 1_000_000;
 
 thread_local! {
     /// By the OID of the trigger. No borrow is held across a call into PostgreSQL, which may invalidate entries.
@@ -38,14 +42,14 @@ struct Watch {
 #[derive(Default)]
 struct Memory {
     transaction: u64,
-    horizon: i64,
+    horizon: Horizon,
     last_noted: Range<i64>,
     noted: BTreeSet<i64>,
 }
 
 impl Watch {
-    fn new(table: Oid, arguments: &[&[u8]]) -> Result<Option<Self>> {
-        Ok(Layout::find(table, arguments)?.map(|layout| Self { layout, memory: RefCell::default() }))
+    fn new(table: Oid, arguments: &[&[u8]], has_left: bool) -> Result<Option<Self>> {
+        Ok(Layout::find(table, arguments, has_left)?.map(|layout| Self { layout, memory: RefCell::default() }))
     }
 
     #[inline]
@@ -54,21 +58,27 @@ impl Watch {
         // SAFETY: a trigger runs in a transaction that can write.
         let transaction = unsafe { pg_sys::GetCurrentFullTransactionId() }.value;
         if memory.transaction != transaction {
-            *memory = Memory { transaction, horizon: self.announced_horizon(), ..Memory::default() };
+            *memory = Memory { transaction, horizon: self.horizon(), ..Memory::default() };
         }
         Recorder { layout: &self.layout, memory }
     }
 
     /// Whoever moves the horizon writes the fence and then waits for the holders of this lock. So a writer either sees
     /// the move, committed or not, or ends before it.
-    fn announced_horizon(&self) -> i64 {
+    fn horizon(&self) -> Horizon {
         // SAFETY: it only takes a lock.
         unsafe { pg_sys::LockRelationOid(self.layout.notes, pg_sys::RowExclusiveLock as i32) };
-        let mut horizon = ALL_TIME.start;
-        open_checked(self.layout.fence, pg_sys::AccessShareLock, &[TIMESTAMPTZOID]).scan_dirty(|row| {
-            horizon = row.get(NonZeroUsize::MIN).map_or(horizon, |seen| horizon.max(seen.value() as i64));
-        });
-        horizon
+        let fence = open_checked(self.layout.fence, pg_sys::AccessShareLock, &[TIMESTAMPTZOID]);
+        let raise = |horizon: &mut i64, row: Tuple| {
+            *horizon = row.get(NonZeroUsize::MIN).map_or(*horizon, |seen| (*horizon).max(seen.value() as i64));
+            ControlFlow::Continue(())
+        };
+        let (mut committed, mut announced) = (ALL_TIME.start, ALL_TIME.start);
+        fence.scan_dirty(|row| raise(&mut announced, row));
+        if announced > committed {
+            fence.scan_committed(|row| raise(&mut committed, row));
+        }
+        Horizon { committed, announced }
     }
 }
 
@@ -78,50 +88,81 @@ struct Recorder<'a> {
 }
 
 impl Recorder<'_> {
+    fn late(&self) -> Late<'_> {
+        Late { layout: self.layout, horizon: self.memory.horizon }
+    }
+
+    /// Notes the row's bucket, and gives its time if that is behind the horizon.
+    #[inline]
+    fn touch(&mut self, row: Tuple) -> Option<i64> {
+        let moment = self.layout.moment(row)?;
+        self.note(moment);
+        (moment < self.memory.horizon.announced).then_some(moment)
+    }
+
     /// Returns the row's time if it was logged as late.
     #[inline]
     fn inserted(&mut self, row: Tuple) -> Option<i64> {
-        let moment = self.layout.moment(row)?;
-        self.note(moment);
-        (moment < self.memory.horizon).then(|| {
-            if session_is_restoring() {
-                self.refuse_restored_row();
-            }
-            let late = open_checked(self.layout.late, pg_sys::RowExclusiveLock, &self.layout.types);
-            // SAFETY: the log was just checked to have the types of these columns.
-            unsafe { late.append(self.layout.columns.iter().map(|&column| row.get(column))) };
-            moment
-        })
-    }
-
-    #[cold]
-    fn refuse_restored_row(&self) -> ! {
-        let table = Relation::locked(self.layout.table).name();
-        raise_with(
-            PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-            format!("cannot restore rows of \"{table}\" behind the horizon of its rollup, which may count them twice"),
-            "Restore schema and data in one run. If the rows were never counted, load them with a plain COPY.",
-        )
-    }
-
-    fn removed(&mut self, row: Tuple, is_update: bool) {
-        let Some(moment) = self.layout.moment(row) else { return };
-        if is_update && moment < self.memory.horizon {
-            let table = Relation::locked(self.layout.table).name();
-            raise_with(
-                PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-                format!("cannot update a counted column of \"{table}\" in a row behind the horizon of its rollup"),
-                "Its old values cannot be taken out of the sketches. Deleting the row keeps its counts.",
-            );
+        let late = self.touch(row);
+        if journal::may_have_leavers()
+            && let Some(left) = self.late().arrives_as(row)
+        {
+            self.late().updated(&left.row, left.moment, row);
+            return None;
         }
-        self.note(moment);
+        late.filter(|_| self.late().inserted(row))
+    }
+
+    /// # Safety
+    /// This transaction has deleted the row.
+    unsafe fn deleted(&mut self, row: Tuple) {
+        if let Some(moment) = self.touch(row) {
+            self.late().deleted(row);
+            // SAFETY: by this function's contract.
+            unsafe { self.late().keep_if_leaving(row, moment) };
+        }
+    }
+
+    fn updated(&mut self, old: Tuple, new: Tuple) {
+        match self.touch(old) {
+            None => _ = self.inserted(new),
+            Some(moment) => {
+                self.touch(new);
+                self.late().updated(&self.late().copy(old), moment, new);
+            }
+        }
+    }
+
+    /// Treats the first `most` rows of the table as deleted.
+    fn emptied(&mut self, most: usize) {
+        let mut seen = 0;
+        open_heap(self.layout.table, pg_sys::AccessShareLock).scan_latest(|row| {
+            seen += 1;
+            if seen > most {
+                journal::with(self.layout.rollup, journal::Journal::lose_sight);
+                return ControlFlow::Break(());
+            } else if self.touch(row).is_some() {
+                self.late().deleted(row);
+            }
+            ControlFlow::Continue(())
+        });
     }
 
     fn truncated(&mut self) {
-        if self.layout.table == self.layout.source {
-            self.append_note(ALL_TIME);
+        let table = Relation::locked(self.layout.table);
+        if self.layout.table != self.layout.source {
+            self.emptied(usize::MAX);
         } else {
-            open_heap(self.layout.table, pg_sys::NoLock).scan_latest(|row| self.removed(row, false));
+            self.append_note(ALL_TIME);
+            if self.memory.horizon.announced > ALL_TIME.start && table.is_heap() {
+                self.memory.last_noted = ALL_TIME;
+                self.emptied(MAX_ROWS);
+            }
+        }
+        if table.kind() == pg_sys::RELKIND_RELATION && table.pages() > 0 {
+            let rollup = (pg_sys::INT4OID, self.layout.rollup.into());
+            // SAFETY: the value is of its type.
+            unsafe { call_named([c"sketch_internal", c"raise_barrier"], &[rollup]) };
         }
     }
 
@@ -164,7 +205,7 @@ fn watch_of(trigger: &pg_sys::Trigger, table: Oid) -> Result<Option<Rc<Watch>>> 
         }
         (0..trigger.tgnargs as usize).map(|index| CStr::from_ptr(*trigger.tgargs.add(index)).to_bytes()).collect()
     };
-    let watch = Watch::new(table, &arguments)?.map(Rc::new);
+    let watch = Watch::new(table, &arguments, false)?.map(Rc::new);
     WATCHES.with_borrow_mut(|watches| watches.extend(watch.clone().map(|watch| (trigger.tgoid.to_u32(), watch))));
     Ok(watch)
 }
@@ -180,16 +221,21 @@ fn record(watch: &Watch, fired: &pg_sys::TriggerData) {
     let first = row(fired.tg_trigtuple);
     match operation {
         pg_sys::TRIGGER_EVENT_INSERT => _ = watch.recorder().inserted(first),
-        pg_sys::TRIGGER_EVENT_DELETE => watch.recorder().removed(first, first.has_moved()),
+        // SAFETY: that is what fires this trigger.
+        pg_sys::TRIGGER_EVENT_DELETE => unsafe { watch.recorder().deleted(first) },
         _ => {
             let new = row(fired.tg_newtuple);
             if !watch.layout.columns.iter().all(|&column| first.agrees_with(new, column)) {
-                let mut recorder = watch.recorder();
-                recorder.removed(first, true);
-                recorder.inserted(new);
+                watch.recorder().updated(first, new);
             }
         }
     }
+}
+
+/// For a table that is joining or leaving the source.
+fn watch_for(table: Oid, arguments: &Texts) -> Result<Watch> {
+    let arguments: Vec<_> = arguments.iter().flatten().collect();
+    Ok(Watch::new(table, &arguments, true)?.expect("the rollup has its tables"))
 }
 
 sql_function! {
@@ -207,16 +253,42 @@ sql_function! {
     }
 
     fn capture_table(_, table: Oid, arguments: Texts) {
-        let arguments: Vec<_> = arguments.iter().flatten().collect();
-        let watch = Watch::new(table, &arguments)?.expect("the table is part of the rollup's source");
+        let watch = watch_for(table, &arguments)?;
         let (mut recorder, mut newest_late) = (watch.recorder(), None);
-        open_heap(table, pg_sys::ShareLock).scan_latest(|row| newest_late = newest_late.max(recorder.inserted(row)));
+        open_heap(table, pg_sys::ShareLock).scan_latest(|row| {
+            newest_late = newest_late.max(recorder.inserted(row));
+            ControlFlow::Continue(())
+        });
         Ok(newest_late.map(Datum::from))
+    }
+
+    fn release_table(_, table: Oid, arguments: Texts) {
+        watch_for(table, &arguments)?.recorder().emptied(MAX_ROWS_OF_A_DROP);
+        Ok(Some(Datum::null()))
     }
 
     fn forget_notes(_) {
         WATCHES.with_borrow_mut(BTreeMap::clear);
+        journal::note_refresh();
         Ok(Some(Datum::null()))
+    }
+
+    fn has_unfired_triggers(_, table: Oid) {
+        // SAFETY: it only reads the backend's queue of triggers.
+        Ok(Some(unsafe { pg_sys::AfterTriggerPendingOnRel(table) }.into()))
+    }
+
+    fn awaits_capture(_, rollup: i32, table: Oid, place: pg_sys::ItemPointerData) {
+        let command = open_heap(table, pg_sys::AccessShareLock).with_row(place, |row| row.inserted_by()).flatten();
+        let Some(command) = command else { return Ok(Some(false.into())) };
+        let awaits = journal::with(rollup, |journal| journal.awaits(place_of(table, place), command));
+        Ok(Some(Datum::from(awaits.unwrap_or_else(|| {
+            raise_with(
+                PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+                "cannot read a rollup behind its horizon while a statement is inserting so many rows there",
+                "Read it once the transaction has ended, or insert in smaller transactions.",
+            )
+        }))))
     }
 
     fn await_writers(_, relation: Oid) {

@@ -3,7 +3,8 @@
 use pgrx::is_a;
 use pgrx::pg_sys::{self, AlterTableType, Datum, NodeTag, Oid};
 
-use crate::pg::list::{list_of, pointers};
+use crate::pg::function::call_named;
+use crate::pg::list::pointers;
 
 struct Removal {
     table: *mut pg_sys::RangeVar,
@@ -46,24 +47,10 @@ unsafe fn resolve(name: *mut pg_sys::RangeVar) -> Oid {
     unsafe { pg_sys::RangeVarGetRelidExtended(name, lock, missing_ok, None, std::ptr::null_mut()) }
 }
 
-/// Calls a function of schema `sketch_store` that never returns NULL.
-///
-/// # Safety
-/// Each value is of the type beside it.
-pub unsafe fn call_helper(name: &std::ffi::CStr, arguments: [(Oid, Datum); 3]) -> Datum {
-    let (types, [a, b, c]) = (arguments.map(|(type_oid, _)| type_oid), arguments.map(|(_, value)| value));
-    // SAFETY: the function is found by the types of these values.
-    unsafe {
-        let name = list_of([c"sketch_store", name].map(|part| pg_sys::makeString(part.as_ptr().cast_mut())));
-        let function = pg_sys::LookupFuncName(name, types.len() as i32, types.as_ptr(), false);
-        pg_sys::OidFunctionCall3Coll(function, pg_sys::DEFAULT_COLLATION_OID, a, b, c)
-    }
-}
-
 fn check_removal(table: Oid, parent: Oid, concurrent: bool) {
     let [table, parent] = [table, parent].map(|oid| (pg_sys::REGCLASSOID, oid.into()));
     // SAFETY: each value is of its type.
-    unsafe { call_helper(c"check_removal", [table, parent, (pg_sys::BOOLOID, concurrent.into())]) };
+    unsafe { call_named([c"sketch_store", c"check_removal"], &[table, parent, (pg_sys::BOOLOID, concurrent.into())]) };
 }
 
 sql_function! {

@@ -1,5 +1,6 @@
 //! The views of a level only name their rollup. Planning one puts the rollup's own reader in the place of that call.
 
+use crate::pg::function::call_named;
 use crate::pg::list::pointers;
 use pgrx::is_a;
 use pgrx::pg_sys::{self, Datum, NodeTag, Oid};
@@ -19,8 +20,8 @@ unsafe fn call_of_reader(request: *mut pg_sys::Node) -> Option<*mut pg_sys::Func
         else {
             return None;
         };
-        let arguments = [constant(rollup)?, constant(level)?, constant(sketches)?];
-        let found = super::ddl::call_helper(c"find_level_reader", arguments.map(|one| (one.consttype, one.constvalue)));
+        let arguments = [constant(rollup)?, constant(level)?, constant(sketches)?].map(|c| (c.consttype, c.constvalue));
+        let found = call_named([c"sketch_store", c"find_level_reader"], &arguments)?;
         let (reader, form) = (Oid::from(found.value() as u32), pg_sys::CoercionForm::COERCE_EXPLICIT_CALL);
         let result = pg_sys::get_func_rettype(reader);
         let call = pg_sys::makeFuncExpr(reader, result, std::ptr::null_mut(), Oid::INVALID, Oid::INVALID, form);

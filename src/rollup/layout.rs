@@ -1,7 +1,7 @@
 //! What a trigger needs to know of a rollup and of one table of its source. It all comes from the system catalogs,
 //! which a writer sees as they are now, however old its snapshot.
 
-use super::relation::refuse;
+use super::relation::{find_relation, refuse};
 use super::time::{TimeZone, finite};
 use crate::pg::memory::Context;
 use crate::pg::relation::Relation;
@@ -19,11 +19,13 @@ unsafe extern "C-unwind" {
 }
 
 pub struct Layout {
+    pub rollup: i32,
     pub table: Oid,
     pub source: Oid,
     pub notes: Oid,
     pub fence: Oid,
     pub late: Oid,
+    pub late_rows: Oid,
     /// The columns of the table that the rollup reads, time first, in the order of the late log.
     pub columns: Vec<NonZeroUsize>,
     pub types: Vec<Oid>,
@@ -34,16 +36,16 @@ pub struct Layout {
 
 impl Layout {
     /// `None` if no such rollup counts this table, as when the table alone was restored from a dump.
-    pub fn find(table: Oid, arguments: &[&[u8]]) -> Result<Option<Self>> {
+    pub fn find(table: Oid, arguments: &[&[u8]], has_left: bool) -> Result<Option<Self>> {
         let [id, months, seconds, zone] = arguments else { return Ok(None) };
         let number = |text: &[u8]| String::from_utf8_lossy(text).parse::<i64>().unwrap_or(0);
-        let stored = ["notes", "fence", "late", "columns"].map(|part| stored_relation(number(id), part));
-        let [Some(notes), Some(fence), Some(late), Some(view)] = stored else { return Ok(None) };
+        let stored = ["notes", "fence", "late", "late_rows", "columns"].map(|part| stored_relation(number(id), part));
+        let [Some(notes), Some(fence), Some(late), Some(late_rows), Some(view)] = stored else { return Ok(None) };
         let (source, source_columns) = viewed_columns(view);
         // SAFETY: these only read the catalogs; the boundary turns their errors into unwinding.
         unsafe {
             let (ours, theirs) = (pg_sys::get_rel_type_id(table), pg_sys::get_rel_type_id(source));
-            if table != source && !pg_sys::ffi::pg_guard_ffi_boundary(|| typeInheritsFrom(ours, theirs)) {
+            if table != source && !has_left && !pg_sys::ffi::pg_guard_ffi_boundary(|| typeInheritsFrom(ours, theirs)) {
                 return Ok(None);
             }
             // A partition has the columns of its parent under the same names, but maybe in another order.
@@ -52,11 +54,13 @@ impl Layout {
             let types: Vec<Oid> = numbers.iter().map(|&number| pg_sys::get_atttype(table, number)).collect();
             let checked = |&number: &i16| NonZeroUsize::new(number.max(0) as usize).expect("columns are inherited");
             Ok(Some(Self {
+                rollup: number(id) as i32,
                 table,
                 source,
                 notes,
                 fence,
                 late,
+                late_rows,
                 columns: numbers.iter().map(checked).collect(),
                 time_type: pg_sys::getBaseType(types[0]),
                 types,
@@ -78,6 +82,16 @@ impl Layout {
         }
     }
 
+    /// The columns of a row that the rollup reads, as the late log has them.
+    pub fn counted<'a>(&'a self, row: Tuple<'a>) -> impl Iterator<Item = Option<pg_sys::Datum>> + 'a {
+        self.columns.iter().map(move |&column| row.get(column))
+    }
+
+    /// A catalog that awaits its update lacks this.
+    pub fn log_of_changes(&self) -> Option<Oid> {
+        stored_relation(self.rollup.into(), "changed")
+    }
+
     pub fn bucket(&self, moment: i64) -> Range<i64> {
         self.zone.bucket(self.width, moment)
     }
@@ -85,10 +99,7 @@ impl Layout {
 
 fn stored_relation(rollup: i64, part: &str) -> Option<Oid> {
     let name = CString::new(format!("rollup_{rollup}_{part}")).expect("the name holds no NUL");
-    // SAFETY: both names end in NUL.
-    let oid =
-        unsafe { pg_sys::get_relname_relid(name.as_ptr(), pg_sys::get_namespace_oid(c"sketch_store".as_ptr(), true)) };
-    (oid != Oid::INVALID).then_some(oid)
+    find_relation(c"sketch_store", &name)
 }
 
 /// The table, and the numbers of its columns, that a view lists.

@@ -3,7 +3,15 @@
 use crate::pg::error::raise_with;
 use crate::pg::relation::Relation;
 use pgrx::PgSqlErrorCode;
-use pgrx::pg_sys::Oid;
+use pgrx::pg_sys::{self, Oid};
+use std::ffi::CStr;
+
+/// Unlike a name in SQL, this needs no right to the schema.
+pub fn find_relation(schema: &CStr, name: &CStr) -> Option<Oid> {
+    // SAFETY: both names end in NUL.
+    let oid = unsafe { pg_sys::get_relname_relid(name.as_ptr(), pg_sys::get_namespace_oid(schema.as_ptr(), true)) };
+    (oid != Oid::INVALID).then_some(oid)
+}
 
 pub fn open_heap(oid: Oid, lock: u32) -> Relation {
     let table = Relation::open(oid, lock);

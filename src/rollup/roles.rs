@@ -10,16 +10,24 @@ use std::cell::{OnceCell, RefCell};
 use std::ffi::{CStr, CString, c_void};
 
 /// Besides the search_path, what generated SQL needs so that every value reads back as it was written.
-const PINNED: [(&CStr, &CStr); 7] = [
+const PINNED: [(&CStr, &CStr); 11] = [
     (c"search_path", c"pg_catalog, pg_temp"),
     (c"row_security", c"off"),
     (c"standard_conforming_strings", c"on"),
     (c"DateStyle", c"ISO"),
     (c"IntervalStyle", c"postgres"),
     (c"extra_float_digits", c"1"),
+    (c"quote_all_identifiers", c"off"),
+    (c"array_nulls", c"on"),
+    // Casts that are marked immutable depend on these.
+    (c"bytea_output", c"hex"),
+    (c"xmlbinary", c"base64"),
     // Compiling takes longer than most of these queries, and speeds up none.
     (c"jit", c"off"),
 ];
+
+/// An owner counts every row of its table, even under FORCE ROW LEVEL SECURITY.
+const RESTRICTIONS: u32 = pg_sys::SECURITY_RESTRICTED_OPERATION | pg_sys::SECURITY_NOFORCE_RLS;
 
 enum Frame {
     Definer { caller: Oid, search_path: CString },
@@ -117,9 +125,15 @@ fn enter_as_role(call: Call) -> Saved {
         // SAFETY: it is popped by `leave`, or by the abort after an error.
         unsafe { pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot()) };
     }
-    // An owner counts every row of its table, even under FORCE ROW LEVEL SECURITY.
-    let restrictions = pg_sys::SECURITY_RESTRICTED_OPERATION | pg_sys::SECURITY_NOFORCE_RLS;
-    Saved { pushed_snapshot: latest, ..enter(role, restrictions, Frame::AsRole) }
+    Saved { pushed_snapshot: latest, ..enter(role, RESTRICTIONS, Frame::AsRole) }
+}
+
+/// Runs `work` as a statement of `sketch_as_role` would be.
+pub fn as_role<R>(role: Oid, work: impl FnOnce() -> R) -> R {
+    let saved = enter(role, RESTRICTIONS, Frame::AsRole);
+    let result = work();
+    leave(saved);
+    result
 }
 
 /// PL/pgSQL runs outside the guard, which would raise its errors anew without their context.
@@ -138,7 +152,10 @@ unsafe fn delegate(fcinfo: pg_sys::FunctionCallInfo, enter: fn(Call) -> Saved) -
 
 entry_point!("pg_sketch_definer_handler", |fcinfo| {
     // SAFETY: only PostgreSQL's function manager calls this symbol.
-    unsafe { delegate(fcinfo, enter_definer) }
+    unsafe {
+        let run = || delegate(fcinfo, enter_definer);
+        if FRAMES.with_borrow(Vec::is_empty) { super::attempts::call(fcinfo, run) } else { run() }
+    }
 });
 entry_point!("pg_sketch_as_role_handler", |fcinfo| {
     // SAFETY: only PostgreSQL's function manager calls this symbol.

@@ -2,7 +2,6 @@
 ALTER TABLE sketch_internal.rollup ADD is_arriving boolean, ADD awaited_rows jsonb;
 UPDATE sketch_internal.rollup SET is_arriving = false;
 ALTER TABLE sketch_internal.rollup ALTER is_arriving SET DEFAULT false, ALTER is_arriving SET NOT NULL;
-ALTER TABLE sketch_internal.source_tree ADD dropped text[] NOT NULL DEFAULT '{}';
 ALTER TABLE sketch_store.catalog ADD pg_sketch_version text DEFAULT '0.1.0';
 
 CREATE TYPE sketch_internal.front AS (

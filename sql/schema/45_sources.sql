@@ -1,0 +1,42 @@
+-- What has happened to the sources of rollups.
+
+CREATE TABLE sketch_internal.member (
+  rollup_id integer,
+  relation  regclass,
+  has_left  boolean NOT NULL,
+  PRIMARY KEY (rollup_id, relation)
+);
+COMMENT ON TABLE sketch_internal.member IS 'a source with its descendants, and the tables that were detached from it';
+
+CREATE TABLE sketch_internal.barrier (rollup_id integer NOT NULL) USING heap;
+COMMENT ON TABLE sketch_internal.barrier IS
+  'DDL that snapshots do not hide has changed a rollup or its source, which an older snapshot must not read';
+
+CREATE TABLE sketch_internal.reject (
+  rollup_id    integer,
+  at           timestamptz,
+  digest       text,
+  is_dismissed boolean NOT NULL,
+  PRIMARY KEY (rollup_id, at, digest)
+);
+COMMENT ON TABLE sketch_internal.reject IS
+  'where a refresh has left out a row on which an expression raised; the row itself is read from the source';
+
+CREATE TABLE sketch_internal.dismissal (
+  rollup_id    integer NOT NULL,
+  first_at     timestamptz NOT NULL,
+  last_at      timestamptz NOT NULL,
+  rows         bigint NOT NULL,
+  dismissed_at timestamptz NOT NULL,
+  dismissed_by text NOT NULL
+);
+COMMENT ON TABLE sketch_internal.dismissal IS 'each call of sketch.dismiss_rejects that found some';
+
+CREATE TABLE sketch_internal.late_change (
+  rollup_id  integer NOT NULL,
+  starts     timestamptz NOT NULL,
+  rows       bigint NOT NULL,
+  has_moved  boolean NOT NULL,
+  changed_at timestamptz NOT NULL
+);
+COMMENT ON TABLE sketch_internal.late_change IS 'updates behind the horizon that were let through, by finest bucket';

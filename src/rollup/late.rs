@@ -1,0 +1,229 @@
+//! Writes behind the horizon, where a bucket cannot be rebuilt and a sketch cannot forget.
+
+use super::inputs::{Evaluator, Inputs};
+use super::journal::{self, Leaving, Place, Print};
+use super::layout::Layout;
+use super::relation::open_checked;
+use super::roles::{as_role, session_is_restoring};
+use crate::pg::call::Word;
+use crate::pg::error::raise_with;
+use crate::pg::function::call_named;
+use crate::pg::memory::{Arena, Context};
+use crate::pg::relation::Relation;
+use crate::pg::tuple::{OwnedTuple, Tuple};
+use pgrx::PgSqlErrorCode;
+use pgrx::pg_sys::{self, BOOLOID, Datum, ItemPointerData, Oid, TIMESTAMPTZOID};
+use std::hash::Hasher;
+use std::num::NonZeroUsize;
+
+const NO_PRINT: Print = (0, 0);
+
+/// The horizon that is committed, and the one that a move in progress has announced.
+#[derive(Clone, Copy, Default)]
+pub struct Horizon {
+    pub committed: i64,
+    pub announced: i64,
+}
+
+impl Horizon {
+    /// Two moments on the same side are behind the horizon together, or ahead of it, however that move ends.
+    fn side_of(self, moment: i64) -> [bool; 2] {
+        [moment < self.committed, moment < self.announced]
+    }
+}
+
+/// Replication and its tools apply what has been committed elsewhere, and would stall for ever on a refusal.
+fn is_replica() -> bool {
+    // SAFETY: it only reads a setting.
+    unsafe { pg_sys::SessionReplicationRole == pg_sys::SESSION_REPLICATION_ROLE_REPLICA as i32 }
+}
+
+fn numbers(count: usize) -> impl Iterator<Item = NonZeroUsize> {
+    (1..=count).filter_map(NonZeroUsize::new)
+}
+
+pub fn place_of(table: Oid, row: ItemPointerData) -> Place {
+    (table, pgrx::itemptr::item_pointer_get_both(row))
+}
+
+/// One rollup's logs, for writes to one table.
+pub struct Late<'a> {
+    pub layout: &'a Layout,
+    pub horizon: Horizon,
+}
+
+impl Late<'_> {
+    fn log(&self) -> Relation {
+        open_checked(self.layout.late, pg_sys::RowExclusiveLock, &self.layout.types)
+    }
+
+    fn print(&self, row: Tuple) -> Print {
+        let mut hasher = mur3::Hasher128::with_seed(0);
+        for &column in &self.layout.columns {
+            row.with_bytes(column, |bytes| {
+                hasher.write_u32(bytes.map_or(u32::MAX, |bytes| bytes.len() as u32));
+                hasher.write(bytes.unwrap_or_default());
+            });
+        }
+        hasher.finish128()
+    }
+
+    fn refuse(&self, what: &str, hint: &str) -> ! {
+        let message = what.replace("{table}", &Relation::locked(self.layout.table).name());
+        raise_with(PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message, hint)
+    }
+
+    fn append(&self, row: Tuple) -> ItemPointerData {
+        // SAFETY: the log is checked to have the types of these columns.
+        unsafe { self.log().append(self.layout.counted(row)) }
+    }
+
+    /// Logs a row as a late event, unless it replaces one that the transaction has deleted. Says whether it did.
+    pub fn inserted(&self, row: Tuple) -> bool {
+        let (rollup, print) = (self.layout.rollup, self.print(row));
+        let (is_back, is_blind) = journal::with(rollup, |journal| (journal.takes_over(print), journal.is_blind()));
+        if !is_back && session_is_restoring() {
+            self.refuse(
+                "cannot restore rows of \"{table}\" behind the horizon of its rollup, which may count them twice",
+                "Restore schema and data in one run. If the rows were never counted, load them with a plain COPY.",
+            );
+        } else if !is_back && is_blind && !is_replica() {
+            self.refuse(
+                "cannot insert into \"{table}\" behind the horizon of its rollup, which may count the row twice: \
+                 this transaction has removed too many rows to tell whether it is one of them",
+                "Move rows in smaller transactions. Insert new events in a transaction of their own.",
+            );
+        }
+        let logged = (!is_back).then(|| self.append(row));
+        journal::with(rollup, |journal| journal.insert(print, place_of(self.layout.table, row.place()), logged));
+        !is_back
+    }
+
+    pub fn deleted(&self, row: Tuple) {
+        let (print, is_own) = (self.print(row), row.is_own());
+        if let Some(mut twin) = journal::with(self.layout.rollup, |journal| journal.delete(print, is_own)) {
+            // SAFETY: this transaction has put a row there, and no refresh has taken it since.
+            unsafe { pg_sys::simple_heap_delete(self.log().raw(), &mut twin) };
+        }
+    }
+
+    pub fn copy(&self, row: Tuple) -> OwnedTuple {
+        // SAFETY: the log is checked to have the types of these columns.
+        unsafe { OwnedTuple::new((*self.log().raw()).rd_att, self.layout.counted(row)) }
+    }
+
+    /// An UPDATE that moves a row to another partition fires as a DELETE and then an INSERT, and in replication
+    /// nothing marks the row as moved. So this keeps a row that may be the first half of one.
+    ///
+    /// # Safety
+    /// This transaction has deleted the row.
+    pub unsafe fn keep_if_leaving(&self, row: Tuple, moment: i64) {
+        let may_be = row.has_moved() || (is_replica() && self.layout.table != self.layout.source);
+        let leaving = may_be.then(|| Leaving {
+            row: self.copy(row),
+            print: self.print(row),
+            moment,
+            table: self.layout.table,
+            // SAFETY: by this function's contract.
+            command: unsafe { row.deleted_by() },
+            subtransaction: journal::subtransaction(),
+        });
+        journal::with(self.layout.rollup, |journal| journal.leaving = leaving);
+    }
+
+    /// The deleted row that this inserted one is the second half of, if it differs from it.
+    pub fn arrives_as(&self, row: Tuple) -> Option<Leaving> {
+        let left = journal::with(self.layout.rollup, |journal| journal.leaving.take())?;
+        let changes = self.changed_columns(&left.row, &self.copy(row));
+        // A partitioned publisher sends the halves as two changes.
+        let is_sent_in_two = is_replica() && left.table != self.layout.table && changes == [0];
+        if changes.is_empty() || (row.inserted_by() != Some(left.command) && !is_sent_in_two) {
+            return None;
+        }
+        // Its counts are spoken for.
+        journal::with(self.layout.rollup, |journal| {
+            journal.takes_over(left.print).then(|| journal.insert(left.print, (Oid::INVALID, (0, 0)), None))
+        });
+        Some(left)
+    }
+
+    /// Places among the columns that the rollup reads, where the time is first.
+    fn changed_columns(&self, old: &OwnedTuple, new: &OwnedTuple) -> Vec<usize> {
+        let log = self.log();
+        // SAFETY: both are rows of the log, which is open.
+        let [old, new] = [old, new].map(|row| unsafe { row.read((*log.raw()).rd_att) });
+        let changed = numbers(self.layout.columns.len()).filter(|&column| !old.agrees_with(new, column));
+        changed.map(|column| column.get() - 1).collect()
+    }
+
+    /// The inputs of two rows, and whether they are the same.
+    fn evaluate(&self, rows: [&OwnedTuple; 2]) -> ([Inputs; 2], bool) {
+        let owner = Relation::open(self.layout.source, pg_sys::NoLock).class().relowner;
+        // SAFETY: the inputs are copied out of the arena, and the shape is used only while it lives.
+        as_role(owner, || unsafe {
+            let arena = Arena::under(Context::current());
+            let mut evaluator = Evaluator::new(self.layout.late_rows, arena.memory());
+            let inputs = rows.map(|row| arena.memory().enter(|| evaluator.evaluate(row.to_datum())));
+            let [old, new] = inputs.each_ref().map(|inputs| inputs.row.read(evaluator.shape()));
+            let is_same = numbers((*evaluator.shape()).natts as usize).all(|column| old.agrees_with(new, column));
+            (inputs, is_same)
+        })
+    }
+
+    /// Whether a foreign key's action, or an ORM's version of SET NULL, can be all that has changed this row.
+    fn follows_a_reference(&self, changes: &[usize], new: Tuple) -> bool {
+        changes.iter().map(|&place| self.layout.columns[place]).all(|column| {
+            let (table, number) = (self.layout.table.into(), (column.get() as i32).into());
+            let arguments =
+                [(pg_sys::REGCLASSOID, table), (pg_sys::INT4OID, number), (BOOLOID, new.get(column).is_none().into())];
+            // SAFETY: each value is of its type.
+            unsafe { call_named([c"sketch_internal", c"follows_reference"], &arguments) }.is_some_and(bool::of)
+        })
+    }
+
+    /// Lists a change that the sketches do not follow. If the row is `leaving` its bucket, its count and sums go too.
+    fn list(&self, changed: Oid, old: &OwnedTuple, is_leaving: bool) {
+        let types = [&self.layout.types[..], &[BOOLOID, TIMESTAMPTZOID]].concat();
+        let (log, changed) = (self.log(), open_checked(changed, pg_sys::RowExclusiveLock, &types));
+        // SAFETY: `old` is a row of the log, and these are the types just checked.
+        unsafe {
+            let old = old.read((*log.raw()).rd_att);
+            let values = numbers(self.layout.types.len())
+                .map(|column| old.get(column).filter(|_| is_leaving || column.get() == 1));
+            changed.append(values.chain([Datum::from(is_leaving), pg_sys::GetCurrentTimestamp().into()].map(Some)));
+        }
+    }
+
+    /// Deals with an UPDATE of a row that is behind the horizon, or about to be.
+    pub fn updated(&self, old: &OwnedTuple, from: i64, new: Tuple) {
+        let (copy, to) = (self.copy(new), self.layout.moment(new));
+        let ([before, after], is_same) = self.evaluate([old, &copy]);
+        let is_sound = before.failure.is_none() && after.failure.is_none();
+        let mut is_late = to.is_some_and(|to| to < self.horizon.announced);
+        if is_sound && is_same {
+            is_late = false;
+        // A row on which an expression raises was never counted, so mending it is like inserting it.
+        } else if before.failure.is_none() {
+            let must_pass = from >= self.horizon.committed
+                || is_replica()
+                || self.follows_a_reference(&self.changed_columns(old, &copy), new);
+            let Some(changed) = self.layout.log_of_changes().filter(|_| must_pass) else {
+                self.refuse(
+                    "cannot update a counted column of \"{table}\" in a row behind the horizon of its rollup",
+                    "Its old values cannot be taken out of the sketches. Deleting the row keeps its counts.",
+                )
+            };
+            let stays = is_sound && to.is_some_and(|to| self.horizon.side_of(to) == self.horizon.side_of(from));
+            self.list(changed, old, !stays && before.is_counted);
+            is_late &= !stays;
+        }
+        if is_late {
+            self.append(new);
+        }
+        // If it has changed partitions it looks like a new row, which readers would take for one yet to be logged.
+        let place = place_of(self.layout.table, new.place());
+        if new.inserted_by().is_some() {
+            journal::with(self.layout.rollup, |journal| journal.insert(NO_PRINT, place, None));
+        }
+    }
+}
