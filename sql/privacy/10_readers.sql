@@ -1,5 +1,16 @@
 -- Roles that may read a rollup though they cannot read its source.
 
+CREATE OR REPLACE FUNCTION sketch_internal.forget_reader(r sketch_internal.rollup, holder regrole) RETURNS void
+  LANGUAGE plpgsql AS $$
+DECLARE
+  forgotten uuid;
+BEGIN
+  DELETE FROM sketch_internal.reader WHERE (rollup_id, role) = (r.id, holder) RETURNING values_id INTO forgotten;
+  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source),
+    format('DELETE FROM %s WHERE id = %L', sketch_internal.store(r, 'grants'), forgotten));
+END $$;
+COMMENT ON FUNCTION sketch_internal.forget_reader IS 'deletes the grant of a role, with the values of its filter';
+
 CREATE OR REPLACE FUNCTION sketch.grant_reader(
   rollup text, role regrole, filter jsonb DEFAULT NULL, min_group_size integer DEFAULT NULL,
     sketches boolean DEFAULT false,
@@ -22,13 +33,11 @@ BEGIN
   ELSIF size_column IS NOT NULL THEN
     sized_by := ARRAY[sketch_internal.measure_number(r, size_column, 'distinct')];
   END IF;
-  -- A bad filter fails here, and not at the reader's first query.
-  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source),
-    format('SELECT FROM %s LIMIT 0', sketch_internal.rows_sql(r, '{}', ARRAY[filter])));
   EXECUTE format('GRANT SELECT ON %s TO %s', sketch_internal.store(r, 'group'), role);
-  DELETE FROM sketch_internal.reader g WHERE (g.rollup_id, g.role) = (r.id, grant_reader.role);
+  PERFORM sketch_internal.forget_reader(r, role);
   INSERT INTO sketch_internal.reader
-  VALUES (r.id, role, coalesce(filter, '{}'), min_group_size, sized_by, sketches IS TRUE, top_values IS TRUE);
+  VALUES (r.id, role, coalesce(filter, '{}'), min_group_size, sized_by, sketches IS TRUE, top_values IS TRUE,
+          sketch_internal.store_filter(r, sketch_internal.checked_filter(r, filter)));
   IF has_table_privilege(role, r.source, 'SELECT') AND NOT (SELECT relrowsecurity FROM pg_class
     WHERE oid = r.source) THEN
     RAISE WARNING 'role % can read table %, so this grant does not confine it', role, r.source
@@ -43,7 +52,7 @@ CREATE OR REPLACE FUNCTION sketch.revoke_reader(rollup text, role regrole)
 DECLARE
   r sketch_internal.rollup := sketch_internal.owned_rollup(rollup);
 BEGIN
-  DELETE FROM sketch_internal.reader g WHERE (g.rollup_id, g.role) = (r.id, revoke_reader.role);
+  PERFORM sketch_internal.forget_reader(r, role);
   EXECUTE format('REVOKE ALL ON %s FROM %s', sketch_internal.store(r, 'group'), role);
 END $$;
 COMMENT ON FUNCTION sketch.revoke_reader IS 'takes back what sketch.grant_reader gave';
@@ -54,7 +63,10 @@ CREATE OR REPLACE FUNCTION sketch_internal.reader_status() RETURNS TABLE (
 ) STABLE LANGUAGE sketch_definer AS $$
 BEGIN
   RETURN QUERY
-  SELECT r.name, g.role, g.filter, g.min_group_size,
+  SELECT r.name, g.role, coalesce((
+           SELECT jsonb_object_agg(key, CASE WHEN jsonb_array_length(value) = 1 AND jsonb_typeof(value -> 0) <> 'array'
+                                             THEN value -> 0 ELSE value END)
+           FROM jsonb_each(sketch_internal.granted_filter(r, g, 'to_jsonb'))), g.filter), g.min_group_size,
          ARRAY(SELECT m.shown_as FROM sketch_internal.measure_names(r) m WHERE m.number = ANY (g.sized_by)
            ORDER BY m.number),
          g.sketches, g.top_values

@@ -92,21 +92,50 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.readers IS 'the grants of a rollup that are in force';
 
+CREATE OR REPLACE FUNCTION sketch_internal.granted_filter(
+  r sketch_internal.rollup, g sketch_internal.reader, spelling text DEFAULT 'concat'
+) RETURNS jsonb STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  IF g.filter = '{}' THEN
+    RETURN g.filter;
+  END IF;
+  RETURN (SELECT granted FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), (
+    SELECT format('SELECT jsonb_build_object(%s) FROM %s WHERE id = %L LIMIT 1', string_agg(format(
+      '%1$L, ARRAY(SELECT CASE WHEN num_nulls(d%2$s) = 0 THEN %3$I(d%2$s) END FROM %4$s '
+      'WHERE id = %5$L AND name = %1$L ORDER BY d%2$s)',
+      name, sketch_internal.dimension_number(r, name), spelling, sketch_internal.store(r, 'grants'), g.values_id
+    ), ', '), sketch_internal.store(r, 'grants'), g.values_id)
+    FROM jsonb_object_keys(g.filter) name)) stored(granted jsonb));
+END $$;
+COMMENT ON FUNCTION sketch_internal.granted_filter IS
+  'the filter of a grant, with its values as a function spells them now; NULL if they are not stored';
+
 CREATE OR REPLACE FUNCTION sketch_internal.callers_grant(r sketch_internal.rollup) RETURNS sketch_internal.reader
   STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  held sketch_internal.reader[];
+  held sketch_internal.reader[] := '{}';
+  g sketch_internal.reader;
 BEGIN
   IF sketch_internal.may_read_source(r) THEN
     RETURN NULL;
   END IF;
-  held := ARRAY(SELECT g FROM sketch_internal.readers(r) g WHERE pg_has_role(sketch_internal.caller(), g.role, 'USAGE')
-                ORDER BY g.role <> sketch_internal.caller(), g.role::text);
+  FOR g IN SELECT * FROM sketch_internal.readers(r) WHERE pg_has_role(sketch_internal.caller(), role, 'USAGE')
+           ORDER BY role <> sketch_internal.caller(), role::text LOOP
+    g.filter := sketch_internal.granted_filter(r, g);
+    IF g.filter IS NULL THEN
+      RAISE insufficient_privilege USING
+        MESSAGE = format('the grant of role %s on rollup "%s" must be made again', g.role, r.name),
+        DETAIL = 'An update or a restore could not tell which values its filter stands for.',
+        HINT = 'Have the owner call sketch.grant_reader.';
+    ELSIF g.role = sketch_internal.caller() THEN
+      RETURN g;
+    END IF;
+    held := held || g;
+  END LOOP;
   IF cardinality(held) = 0 THEN
     RAISE insufficient_privilege USING MESSAGE = format('permission denied for rollup "%s"', r.name),
       HINT = 'A reader needs sketch.grant_reader, or SELECT on the source free of its row-level security.';
-  ELSIF held[1].role <> sketch_internal.caller() AND 1 < (
-    SELECT count(DISTINCT (filter, min_group_size, sized_by, sketches, top_values)) FROM unnest(held)) THEN
+  ELSIF 1 < (SELECT count(DISTINCT (filter, min_group_size, sized_by, sketches, top_values)) FROM unnest(held)) THEN
     RAISE insufficient_privilege USING
       MESSAGE = format('roles %s give different access to rollup "%s"', ARRAY(SELECT role FROM unnest(held)), r.name),
       HINT = 'Choose one with SET ROLE, or have the owner grant access to your own role.';
@@ -114,7 +143,7 @@ BEGIN
   RETURN held[1];
 END $$;
 COMMENT ON FUNCTION sketch_internal.callers_grant IS
-  'NULL for a caller who may see everything, else the caller''s grant, or an error';
+  'NULL for a caller who may see everything, else the caller''s grant with a checked filter, or an error';
 
 CREATE OR REPLACE FUNCTION sketch_internal.authorize(r sketch_internal.rollup, wants_sketches boolean) RETURNS jsonb
   STABLE LANGUAGE plpgsql AS $$

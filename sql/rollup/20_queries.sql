@@ -89,32 +89,28 @@ DECLARE
   name text;
   wanted jsonb;
   stored_as text;
+  type oid;
   type_name text;
   equals text;
   conditions text := '';
 BEGIN
   FOREACH filter IN ARRAY array_remove(filters, NULL) LOOP
-    IF jsonb_typeof(filter) <> 'object' THEN
-      RAISE invalid_parameter_value USING MESSAGE = format('filter must be a JSON object, not %s', filter),
-        HINT = 'Write it as {"tenant": 7, "region": ["eu", "us"]}.';
-    END IF;
     FOR name, wanted IN SELECT * FROM jsonb_each(filter) LOOP
       stored_as := 'd' || sketch_internal.dimension_number(r, name);
-      SELECT format_type(a.atttypid, -1), sketch_internal.equality_sql(a.atttypid) INTO type_name, equals
-      FROM pg_attribute a
-      WHERE a.attrelid = sketch_internal.level_table(r, 1)::regclass AND a.attname = stored_as::name;
+      type := sketch_internal.dimension_type(r, name);
+      type_name := format_type(type, -1);
+      equals := sketch_internal.equality_sql(type);
       conditions := conditions || format(' AND (%s)', coalesce((
         SELECT string_agg(CASE WHEN choice IS NULL THEN format('%s IS NOT DISTINCT FROM NULL', stored_as)
                                ELSE format('%s %s %L::%s', stored_as, equals, choice, type_name) END, ' OR ')
-        FROM jsonb_array_elements_text(
-          CASE jsonb_typeof(wanted) WHEN 'array' THEN wanted ELSE jsonb_build_array(wanted) END) choice
+        FROM jsonb_array_elements_text(sketch_internal.choices(wanted)) choice
       ), 'false'));
     END LOOP;
   END LOOP;
   RETURN conditions;
 END $$;
 COMMENT ON FUNCTION sketch_internal.filters_sql IS
-  'conditions, each after an AND, that dimensions have the values in some filters';
+  'conditions, each after an AND, that dimensions have the values in some checked filters';
 
 CREATE OR REPLACE FUNCTION sketch_internal.bucket_sql(r sketch_internal.rollup, column_name text, width interval)
   RETURNS text STABLE LANGUAGE plpgsql AS $$

@@ -78,7 +78,19 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.create_input_view IS
   'makes a view in sketch_store that shows nothing its reader could not read directly';
 
-CREATE OR REPLACE FUNCTION sketch_internal.input_cast(name text, kind text, a pg_attribute)
+-- A plain cast would round a real to 6 digits and a double to 15, and scale money by each session's lc_monetary.
+CREATE OR REPLACE FUNCTION sketch_internal.summand_sql(expression text, type oid) RETURNS text
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN format(CASE
+    WHEN type = ANY ('{float4,float8}'::regtype[]) THEN '(%s)::%s::pg_catalog.text::numeric'
+    WHEN type = 'money'::regtype THEN $sql$ pg_catalog.numeric_mul(pg_catalog.textcat('x',
+      pg_catalog.encode(pg_catalog.cash_send((%s)::%s), 'hex'))::bit(64)::bigint::numeric, 1e-%s) $sql$
+    ELSE '(%s)::%s' END, expression, format_type(type, -1), scale(0::money::numeric));
+END $$;
+COMMENT ON FUNCTION sketch_internal.summand_sql IS 'an expression for a number, to the last digit that it prints with';
+
+CREATE OR REPLACE FUNCTION sketch_internal.input_sql(name text, kind text, expression text, a pg_attribute)
   RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
   type oid := sketch_internal.base_type(a.atttypid);
@@ -95,13 +107,13 @@ BEGIN
   IF kind = 'dimension' THEN
     EXECUTE format('SELECT NULL::%s ORDER BY 1', format_type(type, -1));
   END IF;
-  RETURN CASE WHEN kind = 'sum' AND type = ANY ('{float4,float8,money}'::regtype[]) THEN 'numeric'
-              ELSE format_type(type, -1) END;
+  RETURN CASE kind WHEN 'sum' THEN sketch_internal.summand_sql(expression, type)
+                   ELSE format('(%s)::%s', expression, format_type(type, -1)) END;
 EXCEPTION WHEN undefined_function THEN
   RAISE datatype_mismatch USING MESSAGE = format('cannot group by column "%s" of type %s', name, type::regtype),
     HINT = 'Cast it in expressions to a type that can be sorted.';
 END $$;
-COMMENT ON FUNCTION sketch_internal.input_cast IS 'the type in which a rollup takes a column, or an error';
+COMMENT ON FUNCTION sketch_internal.input_sql IS 'an expression for a column as a rollup takes it, or an error';
 
 CREATE OR REPLACE FUNCTION sketch_internal.keywords_sql(r sketch_internal.rollup, name text, expression text, type oid)
   RETURNS text STABLE LANGUAGE plpgsql AS $$
@@ -137,7 +149,7 @@ BEGIN
     r.source::text);
   SELECT format('%s%s AS counted, %s', times, ' AND (' || r.predicate || E'\n)',
       string_agg(CASE i.kind WHEN 'keywords' THEN sketch_internal.keywords_sql(r, i.name, i.expression, a.atttypid)
-                 ELSE format('(%s)::%s', i.expression, sketch_internal.input_cast(i.name, i.kind, a)) END
+                 ELSE sketch_internal.input_sql(i.name, i.kind, i.expression, a) END
                  || ' AS ' || i.stored_as, ', ' ORDER BY a.attnum))
   INTO select_list
   FROM sketch_internal.inputs(r) i
@@ -187,9 +199,6 @@ BEGIN
     EXECUTE format('CREATE TABLE %1$s (%2$s, overflow integer, wide boolean NOT NULL) WITH (toast_tuple_target = 8160);
                     CREATE INDEX ON %1$s (bucket)',
       sketch_internal.level_table(r, level), sketch_internal.column_types_sql(r, true));
-    -- Any role may EXPLAIN a query on the views, and its estimates would give away the values in the statistics.
-    EXECUTE format('ALTER TABLE %s ALTER m0 SET STATISTICS 0%s', sketch_internal.level_table(r, level),
-      sketch_internal.columns_sql(', ALTER d%s SET STATISTICS 0', sketch_internal.all_dimensions(r)));
     -- A wide row is one whose tenant may be too long for a B-tree.
     IF sketch_internal.all_dimensions(r) <> '{}' THEN
       EXECUTE format('CREATE INDEX ON %1$s (d1, bucket) WHERE NOT wide; '

@@ -56,7 +56,11 @@ BEGIN
                                        sketch_internal.row_view_of(r, f)::text)
   FROM pg_proc f WHERE oid = (SELECT id FROM unnest(fronts) WHERE kind = 'FUNCTION');
   PERFORM sketch_internal.publish_definition(r.id);
+  PERFORM sketch_internal.create_grants_table(r);
   PERFORM sketch_internal.hand_to_owner(r);
+  PERFORM sketch_internal.hide_statistics(identity::regclass) FROM sketch_internal.stored_parts(r.id)
+  WHERE kind = 'TABLE';
+  PERFORM sketch_internal.fix_old_grants(r), sketch_internal.mend_old_sums(r);
   PERFORM sketch_internal.open_level_readers(r);
 END $$;
 COMMENT ON FUNCTION sketch_internal.regenerate IS

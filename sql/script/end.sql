@@ -15,6 +15,9 @@ BEGIN
     END IF;
   END LOOP;
 
+  PERFORM sketch_internal.hide_statistics(oid) FROM pg_class
+  WHERE (relnamespace, relkind) = ('sketch_internal'::regnamespace, 'r');
+
   FOR routine IN
     SELECT p.oid::regprocedure AS signature, p.pronamespace = 'sketch_store'::regnamespace
              OR l.lanname = 'sketch_definer' AS is_public,
