@@ -43,10 +43,10 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.may_hold_sql IS
   'a condition that is false only for stored groups that the subject had no row in';
 
-CREATE OR REPLACE FUNCTION sketch_internal.expired_holders(r sketch_internal.rollup, s sketch_internal.subject)
-  RETURNS TABLE (level integer, starts timestamptz) STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.suspect_times(
+  r sketch_internal.rollup, s sketch_internal.subject, suspect tstzmultirange
+) RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  suspect tstzmultirange := sketch_internal.expired(r);
   l sketch_internal.level;
 BEGIN
   -- A level that rules the subject out of some time does so for every level.
@@ -61,10 +61,87 @@ BEGIN
       sketch_internal.ranges_sql('bucket', sketch_internal.buckets_around(suspect, l.width, r.time_zone)),
       sketch_internal.may_hold_sql(r, s))) found(holders tstzmultirange);
   END LOOP;
-  RETURN QUERY SELECT b.level, b.starts FROM sketch_internal.bucket b
-  WHERE b.rollup_id = r.id AND b.starts < r.horizon AND b.events > 0 AND tstzrange(b.starts, b.ends) && suspect;
+  RETURN suspect;
 END $$;
-COMMENT ON FUNCTION sketch_internal.expired_holders IS 'the buckets that may hold the subject from before the horizon';
+COMMENT ON FUNCTION sketch_internal.suspect_times IS 'the part of a set of times whose buckets may hold the subject';
+
+CREATE OR REPLACE FUNCTION sketch_internal.cascades(source regclass) RETURNS SETOF pg_constraint
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN QUERY
+  WITH RECURSIVE reached(relation, key) AS (
+    SELECT source::oid, 0::oid
+    UNION SELECT k.conrelid, k.oid FROM reached JOIN pg_constraint k
+      ON k.confrelid = ANY (sketch_internal.descendants(ARRAY[relation::regclass])::oid[])
+     AND k.confdeltype IN ('c', 'n', 'd'))
+  SELECT * FROM pg_constraint WHERE oid IN (SELECT key FROM reached);
+END $$;
+COMMENT ON FUNCTION sketch_internal.cascades IS 'the foreign keys through which a DELETE on a table changes other rows';
+
+CREATE OR REPLACE FUNCTION sketch_internal.bare_formula(formula text) RETURNS text IMMUTABLE LANGUAGE sql
+  RETURN regexp_replace(formula, '^\((.*)\)::[^()]*$', '\1');
+COMMENT ON FUNCTION sketch_internal.bare_formula IS 'a formula without the cast that takes off a domain or a length';
+
+CREATE OR REPLACE FUNCTION sketch_internal.subject_in(
+  r sketch_internal.rollup, source regclass, s sketch_internal.subject, type oid
+) RETURNS sketch_internal.subject STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  integers constant oid[] := '{int2,int4,int8}'::regtype[];
+  columns text[];
+BEGIN
+  IF r.source = ANY (sketch_internal.descendants(ARRAY[source])) THEN
+    RETURN s;
+  END IF;
+  -- Another table has the subject in its foreign key to the subject's column. If no table has such a key, the column is
+  -- none like id, and its name means the same elsewhere.
+  SELECT array_agg(CASE WHEN r.source = k.conrelid THEN quote_ident(child.attname) END) INTO columns
+  FROM sketch_internal.cascades(source) k, unnest(k.conkey, k.confkey) pair(child_number, parent_number),
+       pg_attribute child, pg_attribute parent
+  WHERE (child.attrelid, child.attnum) = (k.conrelid, child_number)
+    AND (parent.attrelid, parent.attnum) = (k.confrelid, parent_number)
+    AND k.confrelid = source AND quote_ident(parent.attname) = sketch_internal.bare_formula(s.formula);
+  -- With two such columns, neither rules the subject out.
+  s.formula := (
+    SELECT min(i.formula) FROM sketch_internal.input_formulas(r) i
+    WHERE sketch_internal.bare_formula(i.formula)
+          = ANY (coalesce(columns, ARRAY[sketch_internal.bare_formula(s.formula)]))
+      AND (i.type = subject_in.type OR ARRAY[i.type, subject_in.type] <@ integers)
+    HAVING count(DISTINCT i.formula) = 1);
+  RETURN s;
+END $$;
+COMMENT ON FUNCTION sketch_internal.subject_in IS
+  'the subject of one source as a rollup knows it; the formula is NULL if that of another table has no column for it';
+
+CREATE OR REPLACE FUNCTION sketch_internal.rows_left(r sketch_internal.rollup, s sketch_internal.subject)
+  RETURNS TABLE (relation regclass, rows_left bigint) STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  stored_as text := (SELECT min(i.stored_as) FROM sketch_internal.input_formulas(r) i WHERE i.formula = s.formula);
+BEGIN
+  -- A trigger can keep a row, and a writer can add one.
+  IF stored_as IS NOT NULL THEN
+    RETURN QUERY SELECT r.source, kept FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
+      'SELECT count(*) FROM %s WHERE %s', sketch_internal.store(r, 'rows'), sketch_internal.is_subject_sql(s, stored_as)
+    )) counted(kept bigint);
+  END IF;
+  FOR relation IN
+    SELECT c.oid FROM sketch_internal.source_tree t JOIN pg_class c ON c.oid = ANY (t.departed::oid[])
+    WHERE t.rollup_id = r.id AND c.relkind = 'r' AND s.formula IS NOT NULL
+  LOOP
+    BEGIN
+      rows_left := (SELECT kept FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
+        'SELECT count(*) FROM ONLY %s WHERE %s', relation, sketch_internal.is_subject_sql(s, '(' || s.formula || ')')
+      )) counted(kept bigint));
+    EXCEPTION WHEN lock_not_available THEN
+      RAISE;
+    WHEN OTHERS THEN
+      -- It has other columns or another owner by now, and so rules no one out.
+      rows_left := 1;
+    END;
+    RETURN NEXT;
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION sketch_internal.rows_left IS
+  'the subject''s rows in a source and in each table detached from it; 1 for a table that cannot be searched';
 
 CREATE OR REPLACE FUNCTION sketch_internal.subject_json(r sketch_internal.rollup, s sketch_internal.subject)
   RETURNS jsonb STABLE LANGUAGE plpgsql SET timezone = 'UTC' AS $$
@@ -106,18 +183,18 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.forget_mentions IS
   'takes the subject out of findings and the quarantine, which outlast the rows that they are about';
 
-CREATE OR REPLACE FUNCTION sketch_internal.ledger_mentions(related sketch_internal.rollup[], s sketch_internal.subject)
-  RETURNS bigint STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.ledger_mentions(r sketch_internal.rollup, s sketch_internal.subject)
+  RETURNS SETOF bigint STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  subject jsonb := sketch_internal.subject_json(related[1], s);
+  subject jsonb := sketch_internal.subject_json(r, s);
 BEGIN
-  RETURN (SELECT count(DISTINCT id) FROM (
-    SELECT e.id FROM unnest(related) r, sketch_internal.naming_dimensions(r, s) d, sketch_internal.ledger e
-    WHERE e.of_rollup = r.id AND sketch_internal.is_spelling_of(e.dimensions -> d.name, subject)
-    -- Of a dropped rollup, only the owner and the names are known.
-    UNION ALL SELECT e.id FROM sketch_internal.ledger e, jsonb_each(e.dimensions) d
-    WHERE e.of_rollup NOT IN (SELECT id FROM sketch_internal.rollup)
-      AND e.owner IN (SELECT pg_get_userbyid(sketch_internal.owner_of(source)) FROM unnest(related))
-      AND lower(d.key) = lower(s.name) AND sketch_internal.is_spelling_of(d.value, subject)) mentions);
+  RETURN QUERY
+  SELECT e.id FROM sketch_internal.naming_dimensions(r, s) d, sketch_internal.ledger e
+  WHERE e.of_rollup = r.id AND sketch_internal.is_spelling_of(e.dimensions -> d.name, subject)
+  -- Of a dropped rollup, only the owner and the names are known.
+  UNION SELECT e.id FROM sketch_internal.ledger e, jsonb_each(e.dimensions) d
+  WHERE e.of_rollup NOT IN (SELECT id FROM sketch_internal.rollup)
+    AND e.owner = pg_get_userbyid(sketch_internal.owner_of(r.source))
+    AND lower(d.key) = lower(s.name) AND sketch_internal.is_spelling_of(d.value, subject);
 END $$;
-COMMENT ON FUNCTION sketch_internal.ledger_mentions IS 'how many ledger entries have the subject as a dimension';
+COMMENT ON FUNCTION sketch_internal.ledger_mentions IS 'the ledger entries that have the subject as a dimension';

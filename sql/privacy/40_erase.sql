@@ -7,15 +7,17 @@ CREATE OR REPLACE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON ske
   EXECUTE FUNCTION sketch_internal.refuse_change();
 COMMENT ON TRIGGER append_only ON sketch_internal.erasure_bucket IS 'evidence is never changed or removed';
 
-CREATE OR REPLACE FUNCTION sketch_internal.lock_rollups_of_source(named sketch_internal.rollup)
+CREATE OR REPLACE FUNCTION sketch_internal.lock_rollups_reached(named sketch_internal.rollup)
   RETURNS sketch_internal.rollup[] LANGUAGE plpgsql AS $$
 DECLARE
   tables regclass[] := sketch_internal.descendants(ARRAY[named.source]);
   r sketch_internal.rollup;
   locked sketch_internal.rollup[];
 BEGIN
-  FOR r IN SELECT * FROM sketch_internal.rollups_over(tables) ORDER BY id LOOP
-    IF r.source <> ALL (tables) THEN
+  FOR r IN SELECT * FROM sketch_internal.rollups_over(tables || sketch_internal.descendants(
+    ARRAY(SELECT conrelid::regclass FROM sketch_internal.cascades(named.source)))) ORDER BY id
+  LOOP
+    IF r.source <> ALL (tables) AND sketch_internal.descendants(ARRAY[r.source]) && tables THEN
       RAISE object_not_in_prerequisite_state USING
         MESSAGE = format('table %s is part of %s, which rollup "%s" counts', named.source, r.source, r.name),
         HINT = 'Erase through that rollup: it covers the rollups of its partitions too.';
@@ -24,8 +26,43 @@ BEGIN
   END LOOP;
   RETURN locked;
 END $$;
-COMMENT ON FUNCTION sketch_internal.lock_rollups_of_source IS
-  'locks every rollup that counts rows of one rollup''s source';
+COMMENT ON FUNCTION sketch_internal.lock_rollups_reached IS
+  'locks every rollup that counts rows of one rollup''s source, or rows that go with them';
+
+CREATE OR REPLACE FUNCTION sketch_internal.deletions() RETURNS jsonb LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT jsonb_object_agg(name, (
+            SELECT sum(pg_stat_get_xact_tuples_deleted(member))
+            FROM unnest(sketch_internal.descendants(ARRAY[source])) member)) FROM sketch_internal.rollup);
+END $$;
+COMMENT ON FUNCTION sketch_internal.deletions IS 'by rollup, a number that rises as this session deletes its rows';
+
+CREATE OR REPLACE FUNCTION sketch_internal.delete_rows(r sketch_internal.rollup, subjects_rows text) RETURNS bigint
+  LANGUAGE plpgsql AS $$
+DECLARE
+  owner regrole := sketch_internal.owner_of(r.source);
+  deleted bigint;
+  deferred text;
+BEGIN
+  -- At commit, a deferred trigger would run with the caller's rights, and after the evidence is written.
+  PERFORM sketch_internal.execute_users_sql(r, 'SET CONSTRAINTS ALL IMMEDIATE');
+  -- The source's triggers expect the caller's search_path. It is set once the statement has been parsed.
+  SELECT total INTO deleted FROM sketch_internal.change_as(owner, format(
+    'WITH deleted AS (DELETE FROM %s AND (SELECT set_config(''search_path'', %L, true)) IS NOT NULL RETURNING 1)
+     SELECT count(*) FROM deleted', subjects_rows, sketch_internal.caller_search_path())) counted(total bigint);
+  -- The rest of the transaction gets each constraint as it was declared. A name stands for all that bear it.
+  SELECT string_agg(name, ', ') INTO deferred FROM (
+    SELECT format('%s.%I', connamespace::regnamespace, conname) FROM pg_constraint
+    WHERE NOT pg_is_other_temp_schema(connamespace)
+    GROUP BY connamespace, conname HAVING bool_or(condeferred) AND bool_and(condeferrable)) declared(name);
+  EXECUTE coalesce('SET CONSTRAINTS ' || deferred || ' DEFERRED', 'SELECT');
+  RETURN deleted;
+EXCEPTION WHEN insufficient_privilege THEN
+  RAISE insufficient_privilege USING MESSAGE = format('could not delete from table %s: %s', r.source, SQLERRM),
+    HINT = format('Its triggers run as role %1$s, and for any other caller cannot leave things in the session, '
+                  'such as temporary tables. Erase after SET ROLE %1$s.', owner);
+END $$;
+COMMENT ON FUNCTION sketch_internal.delete_rows IS 'deletes rows of a source, with all its triggers fired as its owner';
 
 CREATE OR REPLACE FUNCTION sketch_internal.rebuild_without(
   r sketch_internal.rollup, s sketch_internal.subject, drop_expired boolean, INOUT evidence sketch_internal.erasure
@@ -35,16 +72,21 @@ DECLARE
   affected tstzmultirange := sketch_internal.noted(r) + (
     SELECT coalesce(range_agg(tstzrange(starts, ends)), '{}') - sketch_internal.expired(r)
     FROM sketch_internal.open_mismatches(r));
+  -- So may any other, if they left with no trigger fired.
+  suspect tstzmultirange := sketch_internal.suspect_times(r, s, sketch_internal.span(r.horizon, 'infinity') - affected);
   owner text := pg_get_userbyid(sketch_internal.owner_of(r.source));
   l sketch_internal.level;
   replayed record;
 BEGIN
+  PERFORM sketch_internal.request_rebuild(r, suspect);
   r := sketch_internal.catch_up(r);
   WITH listed AS (
     INSERT INTO sketch_internal.erasure_bucket
     SELECT evidence.id, r.id, owner, r.name, (sketch_internal.level_of(r, level)).name, starts,
            CASE WHEN drop_expired THEN 'dropped' ELSE 'may hold the subject' END
-    FROM sketch_internal.expired_holders(r, s) RETURNING 1)
+    FROM sketch_internal.bucket WHERE rollup_id = r.id AND starts < r.horizon AND events > 0
+      AND tstzrange(starts, ends) && (SELECT sketch_internal.suspect_times(r, s, sketch_internal.expired(r)))
+    RETURNING 1)
   SELECT evidence.buckets_dropped + count(*) FILTER (WHERE drop_expired),
          evidence.buckets_left + count(*) FILTER (WHERE NOT drop_expired)
   INTO evidence.buckets_dropped, evidence.buckets_left FROM listed;
@@ -57,7 +99,7 @@ BEGIN
     HAVING count(*) > 0;
     evidence.buckets_rebuilt := evidence.buckets_rebuilt + (
       SELECT count(*) FROM sketch_internal.bucket
-      WHERE (rollup_id, level) = (r.id, l.number) AND tstzrange(starts, ends) && affected);
+      WHERE (rollup_id, level) = (r.id, l.number) AND tstzrange(starts, ends) && (affected + suspect));
     -- Findings can hold the subject's other labels too.
     DELETE FROM sketch_internal.group_check WHERE (rollup_id, level) = (r.id, l.number)
       AND starts <@ sketch_internal.buckets_around(affected, l.width, r.time_zone);
@@ -122,6 +164,9 @@ DECLARE
   subjects_rows text;
   related sketch_internal.rollup[];
   r sketch_internal.rollup;
+  known sketch_internal.subject;
+  deletions jsonb;
+  holders text;
   e sketch_internal.erasure;
 BEGIN
   SELECT * INTO input FROM sketch_internal.input_formulas(named)
@@ -138,36 +183,49 @@ BEGIN
     format('%L::%s', concat(value), format_type(input.type, -1)));
   subjects_rows := format('%s WHERE %s', sketch_internal.store(named, 'rows'),
     sketch_internal.is_subject_sql(s, input.stored_as));
-  related := sketch_internal.lock_rollups_of_source(named);
+  related := sketch_internal.lock_rollups_reached(named);
   e := (nextval('sketch_internal.erasure_id_seq'), named.id, pg_get_userbyid(owner), named.name, input.name, reference,
-        statement_timestamp(), pg_get_userbyid(sketch_internal.caller()), ARRAY(SELECT name FROM unnest(related)),
-        0, 0, 0, 0, 0, 0, 0);
+        statement_timestamp(), pg_get_userbyid(sketch_internal.caller()), '{}', 0, 0, 0, 0, 0, 0, 0);
 
   -- Late rows go before a refresh can add them to buckets that cannot be rebuilt.
   -- After that refresh, the notes that the DELETE leaves say which buckets had the subject.
   FOREACH r IN ARRAY related LOOP
+    known := sketch_internal.subject_in(r, named.source, s, input.type);
     PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format('DELETE FROM %s WHERE %s',
       sketch_internal.store(r, 'late_rows'), sketch_internal.is_subject_sql(s, i.stored_as)))
-    FROM sketch_internal.input_formulas(r) i WHERE i.formula = s.formula;
+    FROM sketch_internal.input_formulas(r) i WHERE i.formula = known.formula;
     PERFORM sketch_internal.catch_up(r);
   END LOOP;
-  -- The source's triggers expect the caller's search_path. It is set once the statement has been parsed.
-  e.rows_deleted := (SELECT deleted FROM sketch_internal.change_as(owner, format(
-    'WITH deleted AS (DELETE FROM %s AND (SELECT set_config(''search_path'', %L, true)) IS NOT NULL RETURNING 1)
-     SELECT count(*) FROM deleted', subjects_rows, sketch_internal.caller_search_path())) counted(deleted bigint));
+  deletions := sketch_internal.deletions();
+  e.rows_deleted := sketch_internal.delete_rows(named, subjects_rows);
+  -- What the triggers delete elsewhere is known only now.
+  related := related || ARRAY(
+    SELECT sketch_internal.lock_rollup(key) FROM jsonb_each(sketch_internal.deletions())
+    WHERE jsonb_each.value > deletions -> key AND key NOT IN (SELECT name FROM unnest(related)));
+  e.rollups := ARRAY(SELECT name FROM unnest(related));
   FOREACH r IN ARRAY related LOOP
-    e := sketch_internal.rebuild_without(r, s, drop_expired IS TRUE, e);
+    known := sketch_internal.subject_in(r, named.source, s, input.type);
+    -- The whole history of another table is not dropped for want of a column to test.
+    e := sketch_internal.rebuild_without(r, known, drop_expired IS TRUE AND known.formula IS NOT NULL, e);
   END LOOP;
-  e.ledger_entries := sketch_internal.ledger_mentions(related, s);
-  -- A trigger can keep a row, and a writer can add one.
-  e.rows_left := (SELECT kept
-    FROM sketch_internal.query_as(owner, 'SELECT count(*) FROM ' || subjects_rows) counted(kept bigint));
+
+  e.ledger_entries := (
+    SELECT count(DISTINCT entry) FROM unnest(related) one,
+      sketch_internal.ledger_mentions(one, sketch_internal.subject_in(one, named.source, s, input.type)) entry);
+  SELECT coalesce(sum(rows_left), 0), string_agg(relation::text, ', ') INTO e.rows_left, holders FROM (
+    SELECT relation, max(rows_left) AS rows_left FROM unnest(related) one,
+      sketch_internal.rows_left(one, sketch_internal.subject_in(one, named.source, s, input.type))
+    -- A source counts the rows of its partitions.
+    WHERE rows_left > 0
+      AND relation <> ALL (array_remove(sketch_internal.descendants(ARRAY[named.source]), named.source))
+    GROUP BY relation ORDER BY relation) kept;
 
   INSERT INTO sketch_internal.erasure OVERRIDING SYSTEM VALUE SELECT (e).*;
   IF e.rows_left + e.buckets_left + e.ledger_entries > 0 THEN
     RAISE WARNING 'erasure % is incomplete: % rows, % buckets and % ledger entries may still hold the subject',
       e.id, e.rows_left, e.buckets_left, e.ledger_entries
-      USING HINT = 'See the view sketch.erasure_buckets. To drop them, erase again with drop_expired => true.';
+      USING HINT = concat_ws(' ', 'Delete its rows from ' || holders || ', and erase again.',
+        'The view sketch.erasure_buckets lists the buckets. To drop them, erase again with drop_expired => true.');
   ELSIF e.rows_deleted = 0 THEN
     RAISE NOTICE 'erasure % found no row with that value of "%"', e.id, input.name
       USING HINT = 'If you expected rows, give the value as the column, or its expression, has it.';
@@ -177,4 +235,4 @@ BEGIN
     e.rows_left + e.buckets_left + e.ledger_entries = 0;
 END $$;
 COMMENT ON FUNCTION sketch.erase IS
-  'deletes a subject''s rows from a source, rebuilds their buckets in every rollup of it, and records evidence';
+  'deletes a subject''s rows from a source, rebuilds their buckets in every rollup reached, and records evidence';
