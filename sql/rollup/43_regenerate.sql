@@ -107,8 +107,12 @@ BEGIN
     -- Whatever else it may have been made to return is not ours to replace.
     AND prorettype IN (SELECT reltype FROM pg_class WHERE oid = to_regclass(sketch_internal.store(r, 'group'))
                          OR oid IN (SELECT id FROM unnest(fronts) WHERE kind = 'VIEW' AND level IS NULL));
-  PERFORM sketch_internal.publish_definition(r.id), sketch_internal.guard_tables(r);
+  PERFORM sketch_internal.publish_definition(r.id), sketch_internal.create_grants_table(r);
+  PERFORM sketch_internal.guard_tables(r);
   PERFORM sketch_internal.hand_to_owner(r);
+  PERFORM sketch_internal.hide_statistics(identity::regclass) FROM sketch_internal.stored_parts(r.id)
+  WHERE kind = 'TABLE';
+  PERFORM sketch_internal.fix_old_grants(r), sketch_internal.mend_old_sums(r);
   PERFORM sketch_internal.open_level_readers(r);
 END $$;
 COMMENT ON FUNCTION sketch_internal.regenerate IS
