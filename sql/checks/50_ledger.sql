@@ -35,7 +35,7 @@ DECLARE
 BEGIN
   PERFORM sketch_internal.require_full_reader(r);
   RETURN (SELECT exact FROM sketch_internal.exact_counts(r, sketch_internal.measure_number(r, column_name, 'distinct'),
-                                                         sketch_internal.asked_range(starts, ends), '{}', filter));
+    sketch_internal.asked_range(starts, ends), '{}', sketch_internal.checked_filter(r, filter)));
 END $$;
 COMMENT ON FUNCTION sketch.count_exact IS 'the exact number of distinct values of a column from starts up to ends';
 

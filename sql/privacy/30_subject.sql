@@ -26,6 +26,24 @@ CREATE OR REPLACE FUNCTION sketch_internal.is_subject_sql(s sketch_internal.subj
   RETURN stored_as || ' ' || (s).equals || ' ' || (s).literal;
 COMMENT ON FUNCTION sketch_internal.is_subject_sql IS 'a condition that a column is the subject';
 
+CREATE OR REPLACE FUNCTION sketch_internal.subjects_rows_sql(
+  r sketch_internal.rollup, s sketch_internal.subject, stored_as text, part text
+) RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  IF NOT (sketch_internal.has_formulas(r) AND sketch_internal.is_careful()) THEN
+    RETURN format('%s WHERE %s', sketch_internal.store(r, part), sketch_internal.is_subject_sql(s, stored_as));
+  END IF;
+  -- The formula may raise on someone else's row.
+  RETURN format('%s given WHERE %s',
+    CASE part WHEN 'rows' THEN r.source::text ELSE sketch_internal.store(r, 'late') END,
+    sketch_internal.is_subject_sql(s, format('((sketch_store.evaluate(NULL::%s, ROW(%s)::%s, true)).inputs).%s',
+      sketch_internal.store(r, 'late_rows'),
+      CASE part WHEN 'rows' THEN sketch_internal.logged_columns_sql(r) ELSE 'given.*' END,
+      sketch_internal.store(r, 'late'), stored_as)));
+END $$;
+COMMENT ON FUNCTION sketch_internal.subjects_rows_sql IS
+  'what follows FROM to read or delete the subject''s rows: in the source, or with late_rows in the late log';
+
 CREATE OR REPLACE FUNCTION sketch_internal.may_hold_sql(r sketch_internal.rollup, s sketch_internal.subject)
   RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
@@ -119,13 +137,12 @@ DECLARE
 BEGIN
   -- A trigger can keep a row, and a writer can add one.
   IF stored_as IS NOT NULL THEN
-    RETURN QUERY SELECT r.source, kept FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
-      'SELECT count(*) FROM %s WHERE %s', sketch_internal.store(r, 'rows'), sketch_internal.is_subject_sql(s, stored_as)
-    )) counted(kept bigint);
+    RETURN QUERY SELECT r.source, kept FROM sketch_internal.query_as(sketch_internal.owner_of(r.source),
+      'SELECT count(*) FROM ' || sketch_internal.subjects_rows_sql(r, s, stored_as, 'rows')) counted(kept bigint);
   END IF;
   FOR relation IN
-    SELECT c.oid FROM sketch_internal.source_tree t JOIN pg_class c ON c.oid = ANY (t.departed::oid[])
-    WHERE t.rollup_id = r.id AND c.relkind = 'r' AND s.formula IS NOT NULL
+    SELECT c.oid FROM pg_class c
+    WHERE c.oid IN (SELECT unnest(sketch_internal.members(r, have_left => true))) AND c.relkind = 'r' AND s.formula IS NOT NULL
   LOOP
     BEGIN
       rows_left := (SELECT kept FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(

@@ -84,7 +84,10 @@ BEGIN
     INSERT INTO sketch_internal.erasure_bucket
     SELECT evidence.id, r.id, owner, r.name, (sketch_internal.level_of(r, level)).name, starts,
            CASE WHEN drop_expired THEN 'dropped' ELSE 'may hold the subject' END
-    FROM sketch_internal.bucket WHERE rollup_id = r.id AND starts < r.horizon AND events > 0
+    FROM sketch_internal.bucket b WHERE rollup_id = r.id AND starts < r.horizon
+      -- A row that has moved away stays in the sketches.
+      AND (events > 0 OR EXISTS (SELECT FROM sketch_internal.late_change c
+                                 WHERE c.rollup_id = r.id AND c.has_moved AND c.starts <@ tstzrange(b.starts, b.ends)))
       AND tstzrange(starts, ends) && (SELECT sketch_internal.suspect_times(r, s, sketch_internal.expired(r)))
     RETURNING 1)
   SELECT evidence.buckets_dropped + count(*) FILTER (WHERE drop_expired),
@@ -181,8 +184,7 @@ BEGIN
   -- concat uses the type's output function. A cast could be a user's code.
   s := (input.name, input.formula, sketch_internal.equality_sql(input.type),
     format('%L::%s', concat(value), format_type(input.type, -1)));
-  subjects_rows := format('%s WHERE %s', sketch_internal.store(named, 'rows'),
-    sketch_internal.is_subject_sql(s, input.stored_as));
+  subjects_rows := sketch_internal.subjects_rows_sql(named, s, input.stored_as, 'rows');
   related := sketch_internal.lock_rollups_reached(named);
   e := (nextval('sketch_internal.erasure_id_seq'), named.id, pg_get_userbyid(owner), named.name, input.name, reference,
         statement_timestamp(), pg_get_userbyid(sketch_internal.caller()), '{}', 0, 0, 0, 0, 0, 0, 0);
@@ -191,8 +193,8 @@ BEGIN
   -- After that refresh, the notes that the DELETE leaves say which buckets had the subject.
   FOREACH r IN ARRAY related LOOP
     known := sketch_internal.subject_in(r, named.source, s, input.type);
-    PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format('DELETE FROM %s WHERE %s',
-      sketch_internal.store(r, 'late_rows'), sketch_internal.is_subject_sql(s, i.stored_as)))
+    PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source),
+      'DELETE FROM ' || sketch_internal.subjects_rows_sql(r, s, i.stored_as, 'late_rows'))
     FROM sketch_internal.input_formulas(r) i WHERE i.formula = known.formula;
     PERFORM sketch_internal.catch_up(r);
   END LOOP;

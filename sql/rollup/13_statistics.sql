@@ -4,9 +4,9 @@ CREATE OR REPLACE FUNCTION sketch_internal.hide_statistics(relation regclass) RE
 DECLARE
   -- What plans need: where a row belongs, and never what it says.
   places constant name[] := '{id, rollup_id, of_rollup, level, measure, starts, ends, bucket, checked_at, wide,
-                              overflow, overflows, is_mismatch}';
-  -- The log of late rows has the source's own column names.
-  has_users_columns boolean := relation::text ~ '_late"?$';
+                              overflow, overflows, is_mismatch, has_left}';
+  -- The logs have the source's own column names.
+  has_users_columns boolean := relation::text ~ '_(late|changed)$';
   hidden smallint[];
   changes text;
 BEGIN

@@ -156,7 +156,8 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.times_in_sql IS 'a condition on those columns, that the time is in a set';
 
 CREATE OR REPLACE FUNCTION sketch_store.evaluate(
-  shape anyelement, given "any", OUT inputs anyelement, OUT error text, OUT unknown integer[]
+  shape anyelement, given "any", counted_or_not boolean DEFAULT false,
+  OUT inputs anyelement, OUT error text, OUT unknown integer[]
 ) STABLE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_evaluate';
 COMMENT ON FUNCTION sketch_store.evaluate IS
   'what the view late_rows gives for a row; if that raises, the error, and the places of the inputs that raised';

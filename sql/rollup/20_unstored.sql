@@ -46,6 +46,15 @@ CREATE OR REPLACE FUNCTION sketch_store.awaits_capture(rollup_id integer, relati
 COMMENT ON FUNCTION sketch_store.awaits_capture IS
   'whether the running statement has inserted a row behind the horizon that it has yet to log';
 
+CREATE OR REPLACE FUNCTION sketch_internal.logged_columns_sql(r sketch_internal.rollup) RETURNS text
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT string_agg(quote_ident(attname), ', ' ORDER BY attnum <> time_number, attnum)
+          FROM sketch_internal.source_columns(r), (SELECT (sketch_internal.time_column(r)).attnum) t(time_number));
+END $$;
+COMMENT ON FUNCTION sketch_internal.logged_columns_sql IS
+  'the columns of the source that the late log has, in its order';
+
 CREATE OR REPLACE FUNCTION sketch_internal.unlogged_sql(r sketch_internal.rollup, ranges tstzmultirange) RETURNS text
   STABLE LANGUAGE plpgsql AS $$
 BEGIN
@@ -54,8 +63,7 @@ BEGIN
   END IF;
   RETURN sketch_internal.timed_sql(r, format(
     '(SELECT %s FROM %s s WHERE sketch_store.awaits_capture(%s, s.tableoid, s.ctid))',
-    (SELECT string_agg(quote_ident(attname), ', ' ORDER BY attnum <> (sketch_internal.time_column(r)).attnum, attnum)
-     FROM sketch_internal.source_columns(r)), r.source, r.id), ranges);
+    sketch_internal.logged_columns_sql(r), r.source, r.id), ranges);
 END $$;
 COMMENT ON FUNCTION sketch_internal.unlogged_sql IS 'what follows FROM to read such rows, or NULL if there can be none';
 
@@ -136,7 +144,7 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.bad_late_times_sql IS 'a query for the times of the logged rows that are left out';
 
-CREATE OR REPLACE FUNCTION sketch_internal.suspect_times(r sketch_internal.rollup, ranges tstzmultirange)
+CREATE OR REPLACE FUNCTION sketch_internal.doubted_times(r sketch_internal.rollup, ranges tstzmultirange)
   RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
 DECLARE
   suspect tstzmultirange;
@@ -158,7 +166,7 @@ BEGIN
   END IF;
   RETURN suspect;
 END $$;
-COMMENT ON FUNCTION sketch_internal.suspect_times IS 'where, in a set of times, the running call may leave out rows';
+COMMENT ON FUNCTION sketch_internal.doubted_times IS 'where, in a set of times, the running call may leave out rows';
 
 CREATE OR REPLACE FUNCTION sketch_internal.bad_rows_sql(
   r sketch_internal.rollup, times tstzmultirange, filters jsonb[], with_dismissed boolean DEFAULT false
@@ -202,7 +210,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.require_no_rejects(
   r sketch_internal.rollup, ranges tstzmultirange, filters jsonb[]
 ) RETURNS void STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  suspect tstzmultirange := sketch_internal.suspect_times(r, ranges);
+  suspect tstzmultirange := sketch_internal.doubted_times(r, ranges);
   bad record;
 BEGIN
   IF isempty(suspect) THEN

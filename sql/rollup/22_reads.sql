@@ -27,7 +27,7 @@ BEGIN
   RETURN coalesce((SELECT estimate FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
     'SELECT %s.hll_estimate(m%s) FROM (%s) merged', '@extschema@', measure,
     sketch_internal.read_sql(r, sketch_internal.asked_range(starts, ends),
-                             (NULL, '{}', ARRAY[measure], ARRAY[filter]), false)
+                             (NULL, '{}', ARRAY[measure], ARRAY[sketch_internal.checked_filter(r, filter)]), false)
   ), hides_errors => NOT sketch_internal.may_read_source(r)) answer(estimate bigint)),
   CASE WHEN (sketch_internal.callers_grant(r)).min_group_size IS NULL THEN 0 END);
 END $$;
@@ -123,6 +123,7 @@ BEGIN
     ), ends);
   END IF;
 
+  filter := sketch_internal.checked_filter(r, filter);
   PERFORM sketch_internal.require_no_rejects(r, ranges, ARRAY[filter, reader.filter]);
 
   -- Each grain that ends a step carries the start of that step; the others only feed the windows.

@@ -34,8 +34,9 @@ BEGIN
     'SELECT %s, value, count, lower, upper FROM (%s) merged, %s.topk_items(m%s, %L::integer) WITH ORDINALITY
      ORDER BY %s ordinality',
     sketch_internal.dimensions_json_sql(r, grouped),
-    sketch_internal.read_sql(r, ranges, (NULL, grouped, ARRAY[measure], ARRAY[filter]), false), '@extschema@', measure,
-      n,
+    sketch_internal.read_sql(r, ranges,
+      (NULL, grouped, ARRAY[measure], ARRAY[sketch_internal.checked_filter(r, filter)]), false),
+    '@extschema@', measure, n,
     sketch_internal.columns_sql('d%s, ', grouped)
   ), hides_errors => NOT sketch_internal.may_read_source(r))
   items(dimensions jsonb, value text, count bigint, lower bigint, upper bigint);

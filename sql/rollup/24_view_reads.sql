@@ -68,7 +68,8 @@ CREATE OR REPLACE FUNCTION sketch_internal.read_between(rollup text, starts time
 DECLARE
   r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
 BEGIN
-  RETURN QUERY EXECUTE sketch_internal.shown_rows_sql(r, sketch_internal.asked_range(starts, ends), NULL, filter, true);
+  RETURN QUERY EXECUTE sketch_internal.shown_rows_sql(r, sketch_internal.asked_range(starts, ends), NULL,
+    sketch_internal.checked_filter(r, filter), true);
 END $$;
 COMMENT ON FUNCTION sketch_internal.read_between IS 'the sketches of each group over a range';
 
@@ -106,7 +107,7 @@ DECLARE
   -- The view reads the other buckets under its own snapshot, which is of no use once this has had to take a new one.
   is_whole boolean := sketch_internal.watch(r.id) OR confinement IS NOT NULL;
   ranges tstzmultirange := CASE WHEN is_whole THEN l.kept ELSE sketch_internal.stale_buckets(r, level) END;
-  suspect tstzmultirange := sketch_internal.suspect_times(r, l.kept);
+  suspect tstzmultirange := sketch_internal.doubted_times(r, l.kept);
   dimensions integer[];
   nothing text;
 BEGIN

@@ -97,6 +97,7 @@ BEGIN
   PERFORM FROM sketch_internal.rollup WHERE id = r.id FOR NO KEY UPDATE;
   PERFORM sketch_internal.hold_source(source) FROM sketch_internal.rollup WHERE id = r.id;
   r := sketch_internal.owned_rollup(r.name);
+  PERFORM sketch_internal.note_owed_rebuild(r);
   IF r.is_arriving THEN
     PERFORM sketch_internal.finish_arrival(r);
     r.is_arriving := false;

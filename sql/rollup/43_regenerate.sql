@@ -25,26 +25,6 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.publish_definition IS
   'writes the definition of a rollup into the schema, where a dump without data finds it; call it after any change';
 
--- In 0.1.0 the view of grants was also the row type of the _between function. Users' views hold that type by its OID,
--- so the view moves beside the function, and a new one takes over its name and its grants.
-CREATE OR REPLACE FUNCTION sketch_internal.row_view_of(r sketch_internal.rollup, f pg_proc) RETURNS regclass
-  LANGUAGE plpgsql AS $$
-DECLARE
-  v pg_class := (SELECT c FROM pg_class c WHERE reltype = f.prorettype);
-BEGIN
-  IF v.relnamespace = 'sketch_store'::regnamespace THEN
-    EXECUTE format('ALTER VIEW %s RENAME TO %I', v.oid::regclass,
-                   (parse_ident(sketch_internal.free_name(f.pronamespace, (r.name || '_between')::name)))[2]);
-    EXECUTE format('ALTER VIEW %s SET SCHEMA %s', v.oid::regclass, f.pronamespace::regnamespace);
-    PERFORM sketch_internal.create_grants_view(r), sketch_internal.revoke_all(v.oid);
-    EXECUTE coalesce((
-      SELECT string_agg(format('GRANT SELECT ON %s TO %s', sketch_internal.store(r, 'group'), grantee::regrole), '; ')
-      FROM aclexplode(v.relacl) WHERE privilege_type = 'SELECT' AND grantee NOT IN (0, v.relowner)), 'SELECT');
-  END IF;
-  RETURN v.oid;
-END $$;
-COMMENT ON FUNCTION sketch_internal.row_view_of IS 'the view whose rows a _between function returns';
-
 CREATE OR REPLACE FUNCTION sketch_internal.add_change_log(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   log text := sketch_internal.store(r, 'changed');

@@ -15,7 +15,7 @@ BEGIN
       sketch_internal.rows_sql(r, sketch_internal.expired(r), part => 'late_rows'))) pending(rows bigint);
   END IF;
   PERFORM sketch_internal.watch(r.id);
-  RETURN QUERY SELECT * FROM sketch_internal.bad_rows(r, sketch_internal.suspect_times(r, always)) ORDER BY 1;
+  RETURN QUERY SELECT * FROM sketch_internal.bad_rows(r, sketch_internal.doubted_times(r, always)) ORDER BY 1;
 END $$;
 COMMENT ON FUNCTION sketch_internal.open_rejects IS 'the rows on which an expression raises, but for dismissed ones';
 

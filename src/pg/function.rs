@@ -169,7 +169,7 @@ macro_rules! values {
 }
 
 values! {
-    Datum, i32, i64, f64, Oid => |datum| Word::of(datum);
+    Datum, bool, i32, i64, f64, Oid => |datum| Word::of(datum);
     // SAFETY: sketch_hash, interval and tid are passed by reference.
     Hashed, pg_sys::Interval, pg_sys::ItemPointerData => |datum| unsafe {
         datum.cast_mut_ptr::<Self>().read_unaligned()

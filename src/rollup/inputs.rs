@@ -96,7 +96,7 @@ impl Evaluator {
 
     /// # Safety
     /// `row` is a composite value.
-    pub unsafe fn evaluate(&mut self, row: Datum) -> Inputs {
+    pub unsafe fn evaluate(&mut self, row: Datum, counted_or_not: bool) -> Inputs {
         // SAFETY: the row is checked to be one of the log, and stays in the slot for this call only.
         unsafe {
             let (header, (type_oid, _)) = composite(row);
@@ -113,10 +113,10 @@ impl Evaluator {
             while let Err(message) = attempt_for(
                 |code| is_about_a_row(code as i32),
                 || {
-                    while let Some(next) = places.next().filter(|_| is_counted) {
+                    while let Some(next) = places.next().filter(|_| is_counted || counted_or_not) {
                         place = next;
                         values[place] = self.value(place);
-                        is_counted = place != COUNTED || values[place].is_some_and(|counted| counted.value() != 0);
+                        is_counted &= place != COUNTED || values[place].is_some_and(|counted| counted.value() != 0);
                     }
                 },
             ) {
@@ -128,12 +128,12 @@ impl Evaluator {
 }
 
 sql_function! {
-    fn evaluate(call, _: Option<Datum>, row: Datum) {
+    fn evaluate(call, _: Option<Datum>, row: Datum, counted_or_not: Option<bool>) {
         // SAFETY: the cache's memory outlives it, and the second argument is a row.
         let inputs = unsafe {
             let view = || pg_sys::get_typ_typrelid(call.arg_type(0));
             assert!(pg_sys::type_is_rowtype(call.arg_type(1)), "not a row");
-            call.cached(|memory| Ok(Evaluator::new(view(), memory)))?.evaluate(row)
+            call.cached(|memory| Ok(Evaluator::new(view(), memory)))?.evaluate(row, counted_or_not == Some(true))
         };
         let (error, places) = inputs.failure.unzip();
         call.row([Some(inputs.row.to_datum()), pgrx::IntoDatum::into_datum(error), pgrx::IntoDatum::into_datum(places)])

@@ -163,7 +163,7 @@ impl Late<'_> {
         as_role(owner, || unsafe {
             let arena = Arena::under(Context::current());
             let mut evaluator = Evaluator::new(self.layout.late_rows, arena.memory());
-            let inputs = rows.map(|row| arena.memory().enter(|| evaluator.evaluate(row.to_datum())));
+            let inputs = rows.map(|row| arena.memory().enter(|| evaluator.evaluate(row.to_datum(), false)));
             let [old, new] = inputs.each_ref().map(|inputs| inputs.row.read(evaluator.shape()));
             let is_same = numbers((*evaluator.shape()).natts as usize).all(|column| old.agrees_with(new, column));
             (inputs, is_same)

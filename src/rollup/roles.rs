@@ -125,7 +125,11 @@ fn enter_as_role(call: Call) -> Saved {
         // SAFETY: it is popped by `leave`, or by the abort after an error.
         unsafe { pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot()) };
     }
-    Saved { pushed_snapshot: latest, ..enter(role, RESTRICTIONS, Frame::AsRole) }
+    // The restriction keeps a role's code from leaving traps in another's session. In its own, it only breaks triggers.
+    let is_caller = FRAMES
+        .with_borrow(|frames| matches!(frames.last(), Some((_, Frame::Definer { caller, .. })) if *caller == role));
+    let restrictions = if is_caller { pg_sys::SECURITY_NOFORCE_RLS } else { RESTRICTIONS };
+    Saved { pushed_snapshot: latest, ..enter(role, restrictions, Frame::AsRole) }
 }
 
 /// Runs `work` as a statement of `sketch_as_role` would be.
