@@ -1,12 +1,13 @@
 //! What the filter needs of PostgreSQL that pgrx leaves unbound or that differs between versions.
 
+use std::collections::BTreeSet;
 use std::ffi::c_void;
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Node, Oid};
 
 use crate::pg::list::oids;
-use crate::pg::relation::ACCESS_SHARE;
+use crate::pg::relation::{ACCESS_SHARE, Relation};
 
 type Mutator = unsafe extern "C-unwind" fn(*mut Node, *mut c_void) -> *mut Node;
 
@@ -62,6 +63,26 @@ pub fn children(parent: Oid) -> Children {
         }))
     };
     Children { oids, is_one_detaching }
+}
+
+/// The children that a snapshot sees in pg_inherits, or with none, those that are there now.
+pub fn children_seen_by(snapshot: Option<&pg_sys::SnapshotData>, parent: Oid) -> BTreeSet<u32> {
+    const PG_INHERITS: u32 = 2611;
+    const BY_PARENT: u32 = 2187;
+    let catalog = Relation::open(PG_INHERITS.into(), pg_sys::AccessShareLock);
+    let snapshot = snapshot.map_or(std::ptr::null_mut(), |snapshot| std::ptr::from_ref(snapshot).cast_mut());
+    let (mut test, mut children) = (pg_sys::ScanKeyData::default(), BTreeSet::new());
+    // SAFETY: the catalog's first two columns are the OIDs of the child and the parent.
+    unsafe {
+        let equal = pg_sys::BTEqualStrategyNumber as u16;
+        pg_sys::ScanKeyInit(&mut test, 2, equal, pg_sys::F_OIDEQ.into(), parent.into());
+        let scan = pg_sys::systable_beginscan(catalog.raw(), BY_PARENT.into(), true, snapshot, 1, &mut test);
+        while let Some(row) = pg_sys::systable_getnext(scan).as_mut() {
+            children.insert(*pg_sys::heap_tuple_get_struct::<u32>(row));
+        }
+        pg_sys::systable_endscan(scan);
+    }
+    children
 }
 
 /// A C array, which may be null when it is empty.

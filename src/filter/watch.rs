@@ -28,6 +28,11 @@ pub fn note_activity() {
 
 /// Call this before reading anything about the relation.
 pub fn relation(oid: Oid) {
+    register();
+    watched().insert(oid.to_u32());
+}
+
+pub fn register() {
     static REGISTER: Once = Once::new();
     // SAFETY: the callbacks raise no errors and use no argument.
     REGISTER.call_once(|| unsafe {
@@ -37,7 +42,6 @@ pub fn relation(oid: Oid) {
         pg_sys::RegisterXactCallback(Some(transaction_event), std::ptr::null_mut());
         pg_sys::RegisterSubXactCallback(Some(subtransaction_event), std::ptr::null_mut());
     });
-    watched().insert(oid.to_u32());
 }
 
 fn watched() -> MutexGuard<'static, BTreeSet<u32>> {
@@ -61,6 +65,7 @@ extern "C-unwind" fn schema_changed(_: Datum, _cache: i32, _hash: u32) {
 
 extern "C-unwind" fn transaction_event(_: pg_sys::XactEvent::Type, _: *mut c_void) {
     note_activity();
+    super::lookup::snapshot::end_transaction();
 }
 
 extern "C-unwind" fn subtransaction_event(

@@ -5,7 +5,7 @@ use sketch_core::bloom::block;
 
 use super::{Filter, each_filter};
 use crate::filter::layout::{PAGE_BYTES, SLOTS};
-use crate::filter::lookup::full_xmin;
+use crate::filter::lookup::snapshot::{after_locks, full_xmin};
 use crate::filter::meta::{FORMAT_VERSION, Meta};
 use crate::filter::storage::Storage;
 use crate::pg::rows::Rows;
@@ -39,7 +39,7 @@ fn report(filter: &Filter, rows: &mut Rows) {
     } else {
         None
     };
-    let is_trusted = meta.zip(full_xmin()).is_some_and(|(meta, xmin)| meta.trusted_from <= xmin);
+    let is_trusted = meta.zip(after_locks(full_xmin)).is_some_and(|(meta, xmin)| meta.trusted_from <= xmin);
     rows.push([
         filter.index.oid().into_datum(),
         keys.into_datum(),

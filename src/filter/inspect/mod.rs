@@ -6,6 +6,7 @@ mod verify;
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Oid};
 
+use super::lookup::snapshot::after_locks;
 use super::relation::{no_such_index, open_filter};
 use super::storage::Storage;
 use super::sys::children;
@@ -30,7 +31,7 @@ impl Filter {
 /// Reports on an index, or on each of its partitions.
 fn each_filter(call: Call, named: Oid, report: fn(&Filter, &mut Rows)) {
     let mut rows = call.rows();
-    let (table, index) = open_filter(named).unwrap_or_else(|| no_such_index(named));
+    let (table, index) = after_locks(|| open_filter(named)).unwrap_or_else(|| no_such_index(named));
     check_privilege(&table, &index);
     descend(Filter { table, index }, &mut |filter| report(filter, &mut rows));
 }
@@ -38,8 +39,8 @@ fn each_filter(call: Call, named: Oid, report: fn(&Filter, &mut Rows)) {
 fn descend(filter: Filter, report: &mut dyn FnMut(&Filter)) {
     if filter.index.kind() == pg_sys::RELKIND_PARTITIONED_INDEX {
         // Tables are locked before their indexes.
-        children(filter.table.oid());
-        for (table, index) in children(filter.index.oid()).oids.into_iter().filter_map(open_filter) {
+        let [_, indexes] = after_locks(|| [&filter.table, &filter.index].map(|parent| children(parent.oid()).oids));
+        for (table, index) in indexes.into_iter().filter_map(open_filter) {
             descend(Filter { table, index }, report);
         }
     } else if filter.index.is_within_reach() {

@@ -1,8 +1,4 @@
-//! A table and its descendants, and whether their storage is newer than the caller's snapshot.
-//!
-//! Under READ COMMITTED a plain query locks its table and then takes its snapshot. A function gets
-//! them the other way round, so after waiting out an ALTER TABLE that rewrites the table, or a
-//! TRUNCATE and reload, or a swap for a copy, its snapshot would see no rows at all.
+//! A table and its descendants, and whether they were rewritten or swapped after the caller's snapshot.
 
 use std::collections::HashSet;
 use std::ffi::c_char;
@@ -10,7 +6,8 @@ use std::ffi::c_char;
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Oid, TransactionId};
 
-use crate::filter::sys::children;
+use super::snapshot::{Seen, active, is_per_statement};
+use crate::filter::sys::{children, children_seen_by};
 use crate::filter::watch;
 use crate::pg::error::raise_with;
 use crate::pg::names::string;
@@ -33,37 +30,48 @@ struct Placement {
     is_partition: bool,
 }
 
-#[derive(Default)]
 pub struct Family {
     /// Parents come first.
     pub members: Vec<Member>,
     /// While a partition is being detached, snapshots differ on whether it belongs.
     pub is_detaching: bool,
+    /// No snapshot from this one on sees other members.
+    listed_at: Seen,
 }
 
 impl Family {
     /// Locks, watches and lists a locked table and all its descendants.
     pub fn of(table: Oid) -> Family {
-        let (mut family, mut pending, mut seen) = (Family::default(), vec![table], HashSet::new());
+        let (mut members, mut is_detaching, mut pending, mut seen) = (Vec::new(), false, vec![table], HashSet::new());
         while let Some(oid) = pending.pop() {
             watch::relation(oid);
-            family.members.extend(Member::read(oid, std::ptr::null_mut()));
+            members.extend(Member::read(oid, std::ptr::null_mut()));
             let children = children(oid);
-            family.is_detaching |= children.is_one_detaching;
+            is_detaching |= children.is_one_detaching;
             pending.extend(children.oids.into_iter().filter(|&child| seen.insert(child)));
         }
-        family
+        Family { members, is_detaching, listed_at: Seen::now() }
     }
 
     /// Whether a plain query would have had a later snapshot than the active one.
     pub fn outran_snapshot(&self) -> bool {
-        self.members.iter().any(Member::outran_snapshot)
+        any_outran(&self.members, &self.listed_at)
     }
 }
 
-/// The same of any locked relation.
-pub fn outran_snapshot(relation: Oid) -> bool {
-    Member::read(relation, std::ptr::null_mut()).is_some_and(|member| member.outran_snapshot())
+/// The same of any locked relations.
+pub fn outran_snapshot(relations: Vec<Oid>) -> bool {
+    let members: Vec<_> = relations.into_iter().filter_map(|oid| Member::read(oid, std::ptr::null_mut())).collect();
+    any_outran(&members, &Seen::now())
+}
+
+fn any_outran(members: &[Member], listed_at: &Seen) -> bool {
+    // SAFETY: nothing here pops the snapshot.
+    let snapshot = unsafe { active() };
+    // Gaining or losing a child need not change a row of pg_class.
+    let had_other_children = |it: &Member| children_seen_by(Some(snapshot), it.oid) != children_seen_by(None, it.oid);
+    members.iter().any(Member::outran_snapshot)
+        || is_per_statement() && listed_at.is_later_than(snapshot) && members.iter().any(had_other_children)
 }
 
 impl Member {
@@ -92,7 +100,7 @@ impl Member {
                 self.refuse_own_rewrite(snapshot);
                 return false;
             }
-            pg_sys::XactIsoLevel < pg_sys::XACT_REPEATABLE_READ as i32
+            is_per_statement()
                 && pg_sys::XidInMVCCSnapshot(self.changed_by, snapshot)
                 && Member::read(self.oid, snapshot)
                     .is_none_or(|then| then.placement.is_none() || then.placement != self.placement)
@@ -111,25 +119,5 @@ impl Member {
                 "Finish the query or close its cursor before changing the table.",
             );
         }
-    }
-}
-
-/// Runs `work` seeing all that others have committed, but no more of this transaction's own changes.
-pub fn with_latest_snapshot<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: only a private copy is changed. On an error, the abort pops it.
-    unsafe {
-        if pg_sys::IsInParallelMode() {
-            raise_with(
-                PgSqlErrorCode::ERRCODE_T_R_SERIALIZATION_FAILURE,
-                "the table was rewritten after this parallel query began",
-                "Run the statement again.",
-            );
-        }
-        let command = (*pg_sys::GetActiveSnapshot()).curcid;
-        pg_sys::PushCopiedSnapshot(pg_sys::GetLatestSnapshot());
-        (*pg_sys::GetActiveSnapshot()).curcid = command;
-        let result = work();
-        pg_sys::PopActiveSnapshot();
-        result
     }
 }

@@ -8,6 +8,7 @@ mod moment;
 mod probe;
 mod question;
 mod reader;
+pub mod snapshot;
 mod subject;
 mod table;
 
@@ -17,7 +18,6 @@ use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Datum, Oid};
 
 use self::moment::Moment;
-pub use self::moment::full_xmin;
 use self::probe::Probe;
 use self::question::Question;
 use self::reader::Reader;
@@ -52,7 +52,6 @@ struct Prepared {
     probe: Probe,
     /// None if the table must give every answer.
     reader: Option<Reader>,
-    is_snapshot_outrun: bool,
 }
 
 impl Site {
@@ -94,7 +93,7 @@ impl Site {
                 stale.insert(fresh)
             }
         };
-        let Prepared { question, probe, reader, is_snapshot_outrun, .. } = prepared;
+        let Prepared { question, probe, reader, .. } = prepared;
         // SAFETY: the key is of `key_type`, and the probe gives values of the index's types.
         unsafe {
             probe.set(&question.definition.keys, key, self.key_type);
@@ -104,8 +103,7 @@ impl Site {
                     return false;
                 }
             }
-            let ask = || question.query.finds(&probe.values, &probe.nulls);
-            if *is_snapshot_outrun { family::with_latest_snapshot(ask) } else { ask() }
+            snapshot::after_locks(|| question.query.finds(&probe.values, &probe.nulls))
         }
     }
 }
@@ -113,21 +111,28 @@ impl Site {
 impl Prepared {
     fn new(subject: Subject, earlier: Option<Prepared>) -> Prepared {
         let moment = Moment::now();
-        let question = Question::about(&subject);
-        let is_snapshot_outrun = question.family.outran_snapshot();
+        let (question, xmin) = loop {
+            let (question, xmin, is_outrun) = snapshot::after_locks(|| {
+                let question = Question::about(&subject);
+                let is_filtered = question.coverage.is_some() && question.is_open_to(moment.role);
+                let is_outrun = question.family.outran_snapshot() || !is_filtered && question.others_outran_snapshot();
+                (question, snapshot::full_xmin().filter(|_| is_filtered), is_outrun)
+            });
+            if !(is_outrun && snapshot::advance()) {
+                break (question, xmin);
+            }
+        };
         let reader = question.coverage.as_ref().and_then(|coverage| {
-            let is_usable = !is_snapshot_outrun && question.is_open_to(moment.role) && question.is_current();
-            let reader = Reader::open(&coverage.indexes, full_xmin().filter(|_| is_usable)?);
+            let reader = Reader::open(&coverage.indexes, xmin.filter(|_| question.is_current())?);
             reader.filter(|_| question.is_current())
         });
-        let is_snapshot_outrun = reader.is_none() && question.others_outran_snapshot() || is_snapshot_outrun;
         // Compiling a probe checks the role's right to the functions in it.
         let probe = earlier
             .filter(|old| Rc::ptr_eq(&old.question, &question) && old.moment.role == moment.role)
             .map(|old| old.probe)
             .filter(Probe::outlasts_statement)
             .unwrap_or_else(|| Probe::new(&question.definition.keys));
-        Prepared { subject: KeptSubject::new(subject), moment, question, probe, reader, is_snapshot_outrun }
+        Prepared { subject: KeptSubject::new(subject), moment, question, probe, reader }
     }
 
     fn holds_for(&self, subject: Subject) -> bool {

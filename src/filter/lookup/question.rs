@@ -90,7 +90,7 @@ impl Question {
 
     /// Locks the tables behind a view or a policy, and tells if one is newer than the active snapshot.
     pub fn others_outran_snapshot(&self) -> bool {
-        self.may_read_others && self.query.relations().into_iter().any(outran_snapshot)
+        self.may_read_others && outran_snapshot(self.query.relations())
     }
 
     fn lock(&self) {
