@@ -8,8 +8,6 @@ data=$work/data
 # The caller's connection settings must not steer anything here to another server.
 unset PGHOSTADDR PGSERVICE PGOPTIONS PGDATA PGSSLMODE PGTARGETSESSIONATTRS
 export PGHOST=$data PGPORT=5432 PGUSER=postgres PGDATABASE=postgres
-# With backtraces on, pgrx puts one in place of the DETAIL of each error that it passes along.
-export RUST_BACKTRACE=0
 
 # PostgreSQL refuses to run as root.
 as_server() {

@@ -69,8 +69,8 @@ class Installation:
         if self.owner:
             identity = {"user": self.owner.pw_uid, "group": self.owner.pw_gid, "extra_groups": []}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
-        # With backtraces on, pgrx puts one in place of the DETAIL of each error that it passes along.
-        environment["RUST_BACKTRACE"] = "0"
+        # No error may depend on this, which a server can inherit.
+        environment["RUST_BACKTRACE"] = "1"
         done: subprocess.CompletedProcess[str] = subprocess.run(
             [self.bin / program, *arguments],
             input=stdin,

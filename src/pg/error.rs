@@ -24,6 +24,22 @@ pub unsafe fn guard<R>(work: impl FnOnce() -> R) -> R {
     }
 }
 
+/// pgrx would put a backtrace in the DETAIL of each error if the server's environment asked Rust programs for them.
+/// This library's copy of `std` reads that wish once, so the environment is put back for any other.
+pub fn turn_off_backtraces() {
+    const WISH: &str = "RUST_LIB_BACKTRACE";
+    let before = std::env::var_os(WISH);
+    // SAFETY: a backend has one thread.
+    unsafe {
+        std::env::set_var(WISH, "0");
+        drop(std::backtrace::Backtrace::capture());
+        match before {
+            Some(value) => std::env::set_var(WISH, value),
+            None => std::env::remove_var(WISH),
+        }
+    }
+}
+
 #[cold]
 pub fn raise(error: Error) -> ! {
     let code = match error.fault {

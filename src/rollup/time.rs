@@ -22,13 +22,31 @@ pub struct TimeZone {
 
 impl TimeZone {
     pub fn named(name: &[u8]) -> Result<Self> {
-        // SAFETY: the name ends in NUL. PostgreSQL keeps a zone's rules for the life of the backend.
-        let rules = CString::new(name).map_or(std::ptr::null_mut(), |name| unsafe { pg_sys::pg_tzset(name.as_ptr()) });
-        if rules.is_null() {
-            let message = format!("time zone \"{}\" is not recognized", String::from_utf8_lossy(name));
-            return Err(Error::new(Fault::BadParameter, message).hint("Use a name from pg_timezone_names."));
+        // After a colon, PostgreSQL takes only the name of a zone. Without, it goes on to POSIX's notation, in which
+        // +05:30 and UTC+2 lie west of Greenwich.
+        if let Some(zone) = Self::load(&[b":", name].concat()) {
+            return Ok(zone);
         }
-        Ok(Self { rules, recent: Cell::new((0, Stretch { offset: 0, until: 0 })) })
+        // Some systems leave out the files of these names, which rollups may have been made with.
+        let is_old_name = ["EST5EDT", "CST6CDT", "MST7MDT", "PST8PDT"].iter().any(|it| name == it.as_bytes());
+        let problem = match Self::load(name) {
+            Some(zone) if is_old_name || zone.is_utc() => return Ok(zone),
+            Some(_) => "has an offset, which ISO 8601 reads as east of Greenwich and POSIX as west",
+            None => "is not recognized",
+        };
+        Err(Error::new(Fault::BadParameter, format!("time zone \"{}\" {problem}", String::from_utf8_lossy(name)))
+            .hint("Use a name from pg_timezone_names, such as Asia/Kolkata. Offsets and abbreviations are ambiguous."))
+    }
+
+    fn load(name: &[u8]) -> Option<Self> {
+        let name = CString::new(name).ok()?;
+        // SAFETY: the name ends in NUL. PostgreSQL keeps a zone's rules for the life of the backend.
+        let rules = unsafe { pg_sys::pg_tzset(name.as_ptr()) };
+        (!rules.is_null()).then(|| Self { rules, recent: Cell::new((0, Stretch { offset: 0, until: 0 })) })
+    }
+
+    fn is_utc(&self) -> bool {
+        matches!(self.look_up(0), Stretch { offset: 0, until: i64::MAX })
     }
 
     fn look_up(&self, moment: i64) -> Stretch {
