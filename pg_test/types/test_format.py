@@ -174,3 +174,21 @@ def test_the_hash_and_class_of_each_type(db):
         reader.varint(), reader.varint(), reader.fixed(8), reader.varint(), reader.fixed(1)
         assert reader.payload(8) == struct.pack("<Q", xxh3(encoding)), value
         assert (reader.hash, reader.value_class) == (1, sum(symbol << 6 * n for n, symbol in enumerate(symbols))), value
+
+
+def test_the_class_records_renames_and_folding(db):
+    db.run("CREATE EXTENSION citext; CREATE TYPE mood AS ENUM ('ok'); ALTER TYPE mood RENAME VALUE 'ok' TO 'fine'")
+    folding = 2 if db.value("SELECT lower('É') = 'é'") else 1
+
+    def digest(symbols):
+        return (2**63 | xxh3(bytes(symbols) + struct.pack("<I", 1)) << 6 | symbols[0]) % 2**64
+
+    classes = {
+        "'É'::citext": 4 | folding << 60,
+        "'fine'::mood": digest([15]),
+        "('fine'::mood, 'É'::citext)": digest([35, 15, 4, 36]) | folding << 2,
+    }
+    for value, expected in classes.items():
+        reader = stored(db, f"bloom_add_agg({value})", 1)
+        reader.varint(), reader.varint(), reader.fixed(8), reader.varint(), reader.fixed(1), reader.payload(8)
+        assert reader.value_class == expected, value

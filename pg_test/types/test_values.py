@@ -79,10 +79,12 @@ def db(cluster):
 def test_every_pair_counts_as_equality_says(db, type_name):
     db.run(f"DROP TABLE IF EXISTS sample; CREATE TABLE sample (v {type_name})")
     db.run(f"INSERT INTO sample SELECT unnest::{type_name} FROM unnest(%s::text[])", [[*SAMPLES[type_name], None]])
-    wrong = db.rows("""
+    # A filter cannot tell whether it was given a char(n), so it also looks for text without its padding.
+    unpadded = " OR a.v = rtrim(b.v)" if type_name in ("text", "varchar", "name") else ""
+    wrong = db.rows(f"""
         SELECT a.v::text, b.v::text FROM sample a, sample b
         WHERE (a.v = b.v) <> (hll_add(NULL, a.v) = hll_add(NULL, b.v))
-           OR (a.v = b.v) <> bloom_contains(bloom_add(NULL, a.v), b.v)
+           OR (a.v = b.v{unpadded}) <> bloom_contains(bloom_add(NULL, a.v), b.v)
            OR (a.v = b.v) <> ((topk_frequency(topk_add(NULL, a.v), b.v)).count = 1)
            OR (a.v = b.v) <> (hll_add(NULL, (1, a.v)) = hll_add(NULL, (1, b.v)))
            OR (a.v = b.v) <> (hll_add(NULL, sketch_keyed(a.v, repeat('k', 16)))

@@ -52,7 +52,37 @@ symbols! {
     End = 36 "",
 }
 
+/// How a locale puts citext in lower case. The numbers are part of the stored format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Folding {
+    /// For values that do not depend on it.
+    Any = 0,
+    Ascii = 1,
+    ByLetter = 2,
+    InContext = 3,
+    Lithuanian = 4,
+    Turkic = 5,
+    TurkicInContext = 6,
+}
+
+const FOLDINGS: [(Folding, &str); 7] = [
+    (Folding::Any, "a locale that is not Turkic"),
+    (Folding::Ascii, "the C locale"),
+    (Folding::ByLetter, "a libc or builtin locale other than C"),
+    (Folding::InContext, "an ICU locale"),
+    (Folding::Lithuanian, "a Lithuanian ICU locale"),
+    (Folding::Turkic, "a Turkic libc locale"),
+    (Folding::TurkicInContext, "a Turkic ICU locale"),
+];
+
+impl fmt::Display for Folding {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(FOLDINGS[*self as usize].1)
+    }
+}
+
 /// Up to ten symbols of six bits, the first lowest; or the first symbol and a digest of a longer spelling.
+/// Three bits that neither uses hold a `Folding`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Class(pub u64);
 
@@ -67,20 +97,47 @@ impl Class {
         Self(symbol as u64)
     }
 
-    pub fn spelled(symbols: &[Symbol]) -> Self {
-        if symbols.len() <= 10 {
+    /// `renames` counts, for each enum in the spelling, the times that a label was renamed.
+    pub fn spelled(symbols: &[Symbol], renames: &[u32]) -> Self {
+        let renames = if renames.iter().all(|&count| count == 0) { &[] } else { renames };
+        if symbols.len() <= 10 && renames.is_empty() {
             return Self(symbols.iter().rfold(0, |class, &symbol| class << SYMBOL_BITS | symbol as u64));
         }
-        let codes: Vec<u8> = symbols.iter().map(|&symbol| symbol as u8).collect();
+        let mut codes: Vec<u8> = symbols.iter().map(|&symbol| symbol as u8).collect();
+        codes.extend(renames.iter().flat_map(|count| count.to_le_bytes()));
         Self(DIGEST_FLAG | xxh3_64(&codes) << SYMBOL_BITS | symbols[0] as u64)
+    }
+
+    /// A digest that can hold citext starts with a container, whose symbol has bits 2 to 4 clear.
+    fn folding_shift(self) -> Option<u32> {
+        if self.0 & DIGEST_FLAG == 0 { Some(60) } else { (self.0 & SYMBOL_MASK >= Symbol::Array as u64).then_some(2) }
+    }
+
+    /// This class, which has no folding, with one.
+    pub fn folded(self, folding: Folding) -> Self {
+        Self(self.0 | self.folding_shift().map_or(0, |shift| (folding as u64) << shift))
+    }
+
+    /// The class without its folding, and that.
+    pub fn unfolded(self) -> (Self, Folding) {
+        let Some(shift) = self.folding_shift() else { return (self, Folding::Any) };
+        let (folding, _) = *FOLDINGS.get((self.0 >> shift & 7) as usize).unwrap_or(&FOLDINGS[0]);
+        (Self(self.0 ^ (folding as u64) << shift), folding)
+    }
+
+    /// Whether a renamed label may be all that sets two classes apart.
+    pub(crate) fn may_be_renamed(self, other: Self) -> bool {
+        let (ours, theirs) = (self.unfolded().0.0, other.unfolded().0.0);
+        (ours | theirs) & DIGEST_FLAG != 0 && (ours ^ theirs) & SYMBOL_MASK == 0
     }
 }
 
 impl fmt::Display for Class {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match Symbol::decode(self.0 & SYMBOL_MASK) {
-            Some((_, name)) if self.0 & DIGEST_FLAG != 0 => write!(out, "{name} of shape {:x}", self.0),
-            _ => write_next(&mut { self.0 }, out),
+        let (Self(mut class), _) = self.unfolded();
+        match Symbol::decode(class & SYMBOL_MASK) {
+            Some((_, name)) if class & DIGEST_FLAG != 0 => write!(out, "{name} of shape {class:x}"),
+            _ => write_next(&mut class, out),
         }
     }
 }

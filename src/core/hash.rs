@@ -1,6 +1,6 @@
 //! Hashing, and the record of how a sketch's values were hashed.
 
-use crate::class::Class;
+use crate::class::{Class, Folding};
 use crate::{Error, Fault, Result};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -34,7 +34,7 @@ impl fmt::Display for Algorithm {
     }
 }
 
-/// Two hashes stand for one value only if their identities are equal.
+/// Two hashes stand for one value only if one's identity admits the other's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub algorithm: Algorithm,
@@ -54,7 +54,7 @@ impl Identity {
         self == Self::NONE || (known && self.class != Class::NONE)
     }
 
-    /// Checks that `other` goes with this, and takes it on if this is empty.
+    /// Checks that `other` goes with this, and takes it on if this is empty or lacks only its folding.
     #[inline(always)]
     pub fn admit(&mut self, other: Self) -> Result<()> {
         if *self == other { Ok(()) } else { self.admit_different(other) }
@@ -62,20 +62,42 @@ impl Identity {
 
     #[inline(never)]
     fn admit_different(&mut self, other: Self) -> Result<()> {
-        if *self == Self::NONE {
+        let ((ours, our_folding), (theirs, their_folding)) = (self.class.unfolded(), other.class.unfolded());
+        let is_alike = (self.algorithm, ours) == (other.algorithm, theirs);
+        if *self == Self::NONE || is_alike && our_folding == Folding::Any {
             *self = other;
-        } else if other != Self::NONE {
+        } else if !(other == Self::NONE || is_alike && their_folding == Folding::Any) {
             return Err(self.mismatch(other));
         }
         Ok(())
     }
 
+    /// Checks that a sketch of this identity can say that it lacks a value. Turkic locales fold even ASCII otherwise.
+    pub fn check_probe(mut self, value: Self) -> Result<()> {
+        let is_turkic = |it: Self| matches!(it.class.unfolded().1, Folding::Turkic | Folding::TurkicInContext);
+        if self != Self::NONE && is_turkic(self) != is_turkic(value) {
+            return Err(self.mismatch(value));
+        }
+        self.admit(value)
+    }
+
     #[cold]
     fn mismatch(self, other: Self) -> Error {
         if self.algorithm == other.algorithm {
-            let (ours, theirs) = (self.class, other.class);
+            let ((ours, our_folding), (theirs, their_folding)) = (self.class.unfolded(), other.class.unfolded());
+            if ours == theirs {
+                let message =
+                    format!("cannot mix citext folded by {their_folding} with a sketch made under {our_folding}");
+                return Error::new(Fault::Mismatch, message)
+                    .hint("Build the sketch again from its values, or use it in a database with its own locale.");
+            }
+            let hint = if ours.may_be_renamed(theirs) {
+                "If an enum label was renamed, build the sketch again from its values. Otherwise cast them to one type."
+            } else {
+                "Cast the values to one type before you add or look for them: 42 and '42' hash differently."
+            };
             return Error::new(Fault::Mismatch, format!("cannot mix {theirs} values with a sketch of {ours} values"))
-                .hint("Cast the values to one type before you add or look for them: 42 and '42' hash differently.");
+                .hint(hint);
         }
         let (ours, theirs) = (self.algorithm, other.algorithm);
         let hint = if ours == Algorithm::MURMUR3 || theirs == Algorithm::MURMUR3 {

@@ -54,7 +54,7 @@ pub unsafe extern "C-unwind" fn build(
         seed: meta.next_seed(),
         spool: Spool::new(budget / 2),
         distinct: Hll::new(14, Context::current()),
-        identity: Identity::plain(Class::spelled(&[Symbol::Row])),
+        identity: Identity::plain(Class::of(Symbol::Row)),
         rows: 0,
     };
     report(pg_sys::PROGRESS_CREATEIDX_SUBPHASE, PHASE_SCAN);

@@ -56,6 +56,26 @@ impl<'call> Any<'call> {
         }
     }
 
+    /// Once it is hashed: the hashes that it would have if text in it were a `char(n)` that kept its padding.
+    #[inline(always)]
+    pub fn unpadded_hashes(self) -> Result<std::vec::Vec<Hashed>> {
+        let mut hasher = self.hasher()?;
+        // SAFETY: the hasher was made for this type.
+        unsafe {
+            let padded = self.datum().filter(|&datum| hasher.is_padded(datum));
+            padded.map_or(Ok(std::vec::Vec::new()), |datum| hasher.unpadded_hashes(datum))
+        }
+    }
+
+    /// As `hashed_in_place`, unless it has `unpadded_hashes`.
+    #[inline(always)]
+    pub fn only_hash_in_place(self) -> Option<Hashed> {
+        // SAFETY: as for `hashed_in_place`.
+        let is_padded =
+            unsafe { self.call.already_cached::<ValueHasher>()?.try_borrow_unguarded().ok()?.is_padded(self.datum()?) };
+        self.hashed_in_place().filter(|_| !is_padded)
+    }
+
     /// As `hashed`, for a shortcut: `None` wherever that would take more than arithmetic.
     #[inline(always)]
     pub fn hashed_in_place(self) -> Option<Hashed> {

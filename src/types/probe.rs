@@ -115,7 +115,7 @@ impl Cache {
 
 #[inline(always)]
 fn probe_last_loaded(call: Call, filter: Bytes, value: Any) -> Option<Datum> {
-    let (id, value) = (Toasted::of(filter)?.id, value.hashed_in_place()?);
+    let (id, value) = (Toasted::of(filter)?.id, value.only_hash_in_place()?);
     let cache = call.already_cached::<Cache>()?.try_borrow_mut().ok()?;
     let (_, filter, loaded) = cache.last_loaded.as_ref().filter(|(last, ..)| *last == id)?;
     filter.contains(value, &mut &**loaded).ok().map(Datum::from)
@@ -123,14 +123,19 @@ fn probe_last_loaded(call: Call, filter: Bytes, value: Any) -> Option<Datum> {
 
 sql_function! {
     fn bloom_contains(call, filter: Bytes, value: Any) unless [probe_last_loaded] {
-        let Some(value) = value.hashed()? else { return Ok(None) };
+        let Some(hashed) = value.hashed()? else { return Ok(None) };
+        let unpadded = value.unpadded_hashes()?;
         let mut cache = call.cached(|memory| {
             Ok(Cache { known: Vec::new_in(memory), last_loaded: None, loaded_bytes: 0, last_in_memory: None })
         })?;
-        let is_in = match Toasted::of(filter) {
-            Some(toasted) => cache.probe_toasted(toasted, value)?,
-            None => filter.lend(|bytes| cache.probe_in_memory(bytes, value))?,
+        let mut probe = |value| match Toasted::of(filter) {
+            Some(toasted) => cache.probe_toasted(toasted, value),
+            None => filter.lend(|bytes| cache.probe_in_memory(bytes, value)),
         };
+        let mut is_in = probe(hashed)?;
+        for other in unpadded {
+            is_in = is_in || probe(other)?;
+        }
         Ok(is_in.into_datum())
     }
 }

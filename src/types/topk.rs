@@ -142,16 +142,20 @@ sql_function! {
 
     fn topk_frequency(call, sketch: Bytes, value: Any) {
         let hashed = value.hashed()?.expect("the function is declared STRICT");
+        let unpadded = value.unpadded_hashes()?;
         call.row(with_stored(sketch, |stored| {
             let totals = totals(&stored.head.header)?;
-            { stored.head.header.identity }.admit(hashed.identity)?;
-            let mut listed = None;
+            stored.head.header.identity.check_probe(hashed.identity)?;
+            let (mut listed, mut upper) = (None, totals.unlisted);
             for_each_item(totals, &stored.payload(Context::current()), |item| {
                 if item.hash == hashed.hash {
                     listed = Some(fields(item));
+                } else if unpadded.iter().any(|other| other.hash == item.hash) {
+                    upper = upper.max(item.upper);
                 }
             })?;
-            let unlisted = || Ok(fields(Item { hash: 0, lower: 0, upper: totals.unlisted, label: &value.text()? }));
+            // As text the value may never have been added, and as a char(n) it was: the bounds hold for both.
+            let unlisted = || Ok(fields(Item { hash: 0, lower: 0, upper, label: &value.text()? }));
             listed.map_or_else(unlisted, Ok)
         })?)
     }

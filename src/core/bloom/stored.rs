@@ -50,7 +50,7 @@ impl Filter {
     #[inline(always)]
     pub fn contains(&self, value: Hashed, pages: &mut impl Pages) -> Result<bool> {
         if self.head.header.identity != value.identity {
-            { self.head.header.identity }.admit(value.identity)?;
+            self.head.header.identity.check_probe(value.identity)?;
         }
         let hash = super::key(value);
         let Some(listed) = self.listed else {

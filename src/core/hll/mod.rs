@@ -117,9 +117,8 @@ impl<M: Memory> Hll<M> {
                 if value.identity == foreign::IDENTITY { foreign::DEFAULT_PRECISION } else { DEFAULT_PRECISION };
         }
         self.identity.admit(value.identity)?;
-        if !self.try_buffer(value) {
+        while !self.pending.try_push(token::of_hash(value.hash)) {
             self.flush();
-            self.try_buffer(value);
         }
         Ok(())
     }

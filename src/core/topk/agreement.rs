@@ -17,6 +17,6 @@ pub fn agree<M: Memory>(first: &Stored, second: &Stored, memory: M) -> Result<bo
         [(_, 0, lower, upper), (_, 1, other_lower, other_upper)] => lower.max(other_lower) <= upper.min(other_upper),
         _ => false,
     });
-    let has_same_identity = first.head.header.identity == second.head.header.identity;
+    let has_same_identity = { first.head.header.identity }.admit(second.head.header.identity).is_ok();
     Ok(has_same_identity && sides[0].1.weight == sides[1].1.weight && bounds_overlap)
 }

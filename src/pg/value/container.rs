@@ -1,6 +1,6 @@
 //! Canonical encodings of arrays, ranges and rows, through those of their members.
 
-use super::{Buffer, Encoder, resolve};
+use super::{Encoder, Encoding, resolve};
 use crate::pg::memory::Context;
 use crate::pg::tuple::{Tuple, composite};
 use crate::pg::varlena::flat;
@@ -30,7 +30,7 @@ impl Array {
 
     /// # Safety
     /// `datum` is an array of this element type.
-    pub unsafe fn encode(&mut self, datum: Datum, out: &mut Buffer, depth: usize) -> Result<()> {
+    pub unsafe fn encode(&mut self, datum: Datum, out: &mut Encoding, depth: usize) -> Result<()> {
         let (mut values, mut nulls, mut count) = (null_mut(), null_mut(), 0);
         // SAFETY: a flat array's lengths and lower bounds follow its header, and it has `count` elements.
         unsafe {
@@ -47,10 +47,10 @@ impl Array {
                 &mut count,
             );
             let dimensions = (*array).ndim as usize;
-            out.push(dimensions as u8);
+            out.bytes.push(dimensions as u8);
             from_raw_parts(array.add(1).cast::<i32>(), 2 * dimensions)
                 .iter()
-                .for_each(|n| out.append_slice(&n.to_le_bytes()));
+                .for_each(|n| out.bytes.append_slice(&n.to_le_bytes()));
             if count == 0 && self.element.is_anonymous {
                 return Err(resolve::fields_unknown("is missing from an empty array"));
             }
@@ -105,7 +105,7 @@ impl Range {
 
     /// # Safety
     /// `datum` is a value of this range or multirange type.
-    pub unsafe fn encode(&mut self, datum: Datum, out: &mut Buffer, depth: usize) -> Result<()> {
+    pub unsafe fn encode(&mut self, datum: Datum, out: &mut Encoding, depth: usize) -> Result<()> {
         // SAFETY: the value is detoasted, and a multirange gives `count` ranges.
         unsafe {
             let value = flat(datum);
@@ -118,14 +118,14 @@ impl Range {
         }
     }
 
-    unsafe fn encode_range(&mut self, range: *const pg_sys::RangeType, out: &mut Buffer, depth: usize) -> Result<()> {
+    unsafe fn encode_range(&mut self, range: *const pg_sys::RangeType, out: &mut Encoding, depth: usize) -> Result<()> {
         let (mut lower, mut upper, mut is_empty) =
             (pg_sys::RangeBound::default(), pg_sys::RangeBound::default(), false);
         // SAFETY: the caller passes a detoasted range, whose finite bounds are of the subtype.
         unsafe {
             pg_sys::range_deserialize(self.range_type, range, &mut lower, &mut upper, &mut is_empty);
             for bound in [lower, upper].iter().filter(|_| !is_empty) {
-                out.push(bound.inclusive.into());
+                out.bytes.push(bound.inclusive.into());
                 self.bound.encode_member((!bound.infinite).then_some(bound.val), out, depth)?;
             }
         }
@@ -136,8 +136,6 @@ impl Range {
 pub struct Row {
     /// `None` for a dropped column.
     pub fields: Vec<Option<Encoder>, Context>,
-    /// Set when the fields are read anew.
-    pub has_changed: bool,
     described: (Oid, i32),
     shape: pg_sys::TupleDesc,
     /// For a named type, its cache entry and the version of it that `shape` was copied from.
@@ -150,7 +148,6 @@ impl Row {
     pub fn new(type_oid: Oid, memory: Context, depth: usize) -> Result<Self> {
         let mut row = Self {
             fields: Vec::new_in(memory),
-            has_changed: false,
             described: (Oid::INVALID, -1),
             shape: null_mut(),
             version: None,
@@ -186,19 +183,20 @@ impl Row {
         }
         self.values.resize(self.fields.len(), Datum::null());
         self.nulls.resize(self.fields.len(), false);
-        (self.described, self.has_changed) = ((type_oid, typmod), true);
+        self.described = (type_oid, typmod);
         Ok(())
     }
 
     /// # Safety
     /// `datum` is a row.
-    pub unsafe fn encode(&mut self, datum: Datum, out: &mut Buffer, depth: usize) -> Result<()> {
+    pub unsafe fn encode(&mut self, datum: Datum, out: &mut Encoding, depth: usize) -> Result<()> {
         // SAFETY: a row's header names its type, and the row is taken apart by that type's current descriptor.
         unsafe {
             let (header, described) = composite(datum);
             let was_altered = self.version.is_some_and(|(entry, version)| (*entry).tupDesc_identifier != version);
             if described != self.described || was_altered {
                 self.describe(described, depth)?;
+                out.has_new_class = true;
             }
             Tuple::new(header, self.shape).get_all(&mut self.values, &mut self.nulls);
             for ((field, &value), &is_null) in self.fields.iter_mut().zip(&self.values).zip(&self.nulls) {

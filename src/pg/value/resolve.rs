@@ -1,10 +1,11 @@
 //! From a type and a collation to the encoder that honours their equality, or to a refusal.
 
 use super::container::{Array, Range, Row};
+use super::enums::Enum;
 use super::scalar::{Scalar, server_text_is_utf8};
 use super::{Encoder, Form, deeper};
 use crate::pg::memory::Context;
-use crate::pg::names::{string, type_name};
+use crate::pg::names::{extension_and_name, string, type_name};
 use allocator_api2::boxed::Box;
 use pgrx::pg_sys::{self, Oid};
 use sketch_core::class::Symbol;
@@ -18,7 +19,7 @@ pub fn encoder(declared: Oid, collation: Oid, memory: Context, depth: usize) -> 
     };
     let (symbol, form) = match (built_in(base), kind) {
         (Some(known), _) => known,
-        (_, pg_sys::TYPTYPE_ENUM) => (Symbol::Enum, Form::Scalar(Scalar::Enum)),
+        (_, pg_sys::TYPTYPE_ENUM) => (Symbol::Enum, Form::Enum(Enum::new(base))),
         _ if element != Oid::INVALID => {
             let array = Array::new(element, encoder(element, collation, memory, deeper(depth)?)?);
             (Symbol::Array, Form::Array(Box::new_in(array, memory)))
@@ -78,12 +79,9 @@ fn built_in(base: Oid) -> Option<(Symbol, Form)> {
 
 /// Such types have no fixed OID, so they are known by their extension and their name.
 fn of_extension(base: Oid, depth: usize) -> Result<(Symbol, Form)> {
-    // SAFETY: catalog look-ups. A type in no extension gives a null name.
-    let extension =
-        unsafe { string(pg_sys::get_extension_name(pg_sys::getExtensionOfObject(pg_sys::TypeRelationId, base))) };
-    let name = type_name(base);
-    match (extension.as_str(), name.rsplit('.').next().unwrap_or_default()) {
-        ("citext", "citext") => Ok((Symbol::Citext, Form::Scalar(Scalar::Citext))),
+    let (extension, name) = extension_and_name(base);
+    match (extension.as_str(), name.as_str()) {
+        ("citext", "citext") => Ok((Symbol::Citext, Form::Citext)),
         ("pg_sketch", "sketch_hash") if depth == 0 => Ok((Symbol::Prehashed, Form::Hashed)),
         ("pg_sketch" | "hll", "hll_hashval") if depth == 0 => Ok((Symbol::Prehashed, Form::ForeignHash)),
         ("pg_sketch" | "hll", "sketch_hash" | "hll_hashval") => Err(already_hashed()),

@@ -4,7 +4,7 @@ use super::{Buffer, jsonb, numeric};
 use crate::pg::varlena::bytes;
 use pgrx::pg_sys::{self, Datum};
 use sketch_core::{Append, Result};
-use std::ffi::{CStr, c_char};
+use std::ffi::CStr;
 
 #[derive(Clone, Copy)]
 pub enum Scalar {
@@ -14,18 +14,12 @@ pub enum Scalar {
     Text,
     PaddedText,
     CString,
-    Citext,
-    Enum,
     Timetz,
     Interval,
     Inet,
     Bits,
     Octets(usize),
     Jsonb,
-}
-
-unsafe extern "C-unwind" {
-    fn str_tolower(text: *const c_char, len: usize, collation: pg_sys::Oid) -> *mut c_char;
 }
 
 impl Scalar {
@@ -41,18 +35,6 @@ impl Scalar {
                 Self::Text => append_text(bytes(datum), out),
                 Self::PaddedText => append_text(unpadded(bytes(datum)), out),
                 Self::CString => append_text(CStr::from_ptr(datum.cast_mut_ptr()).to_bytes(), out),
-                Self::Citext => {
-                    // citext's own equality folds case under the default collation, whatever the column's is.
-                    let mixed = bytes(datum);
-                    let lower = pg_sys::ffi::pg_guard_ffi_boundary(|| {
-                        str_tolower(mixed.as_ptr().cast(), mixed.len(), pg_sys::DEFAULT_COLLATION_OID)
-                    });
-                    append_text(CStr::from_ptr(lower).to_bytes(), out);
-                }
-                Self::Enum => {
-                    let label = pgrx::direct_function_call_as_datum(pg_sys::enum_out, &[Some(datum)]);
-                    Self::CString.encode(label.expect("a label is never NULL"), out, depth)?;
-                }
                 Self::Timetz => {
                     // The value is 12 bytes long, without the padding of its C struct.
                     let time = datum.cast_mut_ptr::<i64>();
