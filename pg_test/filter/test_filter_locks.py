@@ -134,3 +134,11 @@ def test_reports_behind_a_lock_are_those_made_after_it(db, kind):
         "SELECT count(*) FROM bloom_filter_verify('users_taken')",
     ]
     assert behind(db, change, [asker(db, sql) for sql in reports]) == [db.row(sql) for sql in reports]
+
+
+def test_the_leader_of_a_parallel_query_waits_like_any_other(db):
+    db.run(USERS + "CREATE TABLE asked WITH (parallel_workers = 1) AS SELECT text 'new' AS name")
+    session, sql = db.connect(), "SELECT username_exists(max(name)) FROM asked"
+    session.run("SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0")
+    assert "Gather" in session.plan(sql)
+    assert behind(db, f"ALTER TABLE users ADD id serial; {WRITE}", [(session, lambda: session.value(sql))]) == [True]
