@@ -50,6 +50,8 @@ BEGIN
       CASE catalog
         WHEN 'reader' THEN 'role IN (SELECT oid FROM pg_roles)'
         WHEN 'member' THEN 'relation IN (SELECT oid FROM pg_class)'
+        WHEN 'renamed_enum' THEN $sql$ type IN (SELECT oid FROM pg_type WHERE typtype = 'e'
+                                                AND NOT pg_is_other_temp_schema(typnamespace)) $sql$
         WHEN 'damage' THEN $sql$ relation IN (SELECT oid FROM pg_class WHERE relpersistence <> 't')
                                  AND ($1 OR sketch_internal.caller_owns(relation)) $sql$
         ELSE 'true' END) USING reads_all;

@@ -85,7 +85,8 @@ BEGIN
     PERFORM setval(target, greatest(NEW.entry::text::bigint, pg_sequence_last_value(target)));
   ELSIF NEW.relation = 'reader' AND to_regrole(NEW.entry ->> 'role') IS NULL THEN
     RAISE WARNING 'role % does not exist, so its grant on a rollup is not restored', NEW.entry ->> 'role';
-  ELSIF NEW.relation = 'damage' AND to_regclass(NEW.entry ->> 'relation') IS NULL THEN
+  ELSIF NEW.relation = 'damage' AND to_regclass(NEW.entry ->> 'relation') IS NULL
+        OR NEW.relation = 'renamed_enum' AND to_regtype(NEW.entry ->> 'type') IS NULL THEN
     RETURN NULL;
   ELSIF NEW.relation = 'rollup' AND to_regclass(NEW.entry ->> 'source') IS NULL THEN
     RAISE WARNING 'table % does not exist, so rollup "%" is not restored', NEW.entry ->> 'source', NEW.entry ->> 'name'

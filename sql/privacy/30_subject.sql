@@ -53,8 +53,9 @@ BEGIN
                                    sketch_internal.is_subject_sql(s, i.stored_as), i.stored_as <> 'd1')
       -- A sketch that changes when a value is added did not hold it.
       ELSE format('CASE WHEN NOT (%s.sketch_verify(%s::bytea)).ok THEN true %s END', '@extschema@', i.stored_as, (
-        SELECT string_agg(format('WHEN bucket < %1$L THEN sketch_store.hll_add(%2$s, %3$s)::bytea = %2$s::bytea',
-                                 p.ends, i.stored_as, p.hashed), ' ' ORDER BY p.starts)
+        SELECT string_agg(
+          format('WHEN bucket < %1$L THEN sketch_store.hll_agree(sketch_store.hll_add(%2$s, %3$s), %2$s)',
+                 p.ends, i.stored_as, p.hashed), ' ' ORDER BY p.starts)
         FROM sketch_internal.key_periods(r, s.literal) p)) END, ' AND ')
     FROM sketch_internal.input_formulas(r) i WHERE i.formula = s.formula AND i.kind <> 'topk'), 'true');
 END $$;

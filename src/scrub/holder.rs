@@ -8,7 +8,6 @@ use pgrx::PgTupleDesc;
 use pgrx::pg_sys::{self, Oid};
 use sketch_core::verify::{self, Kind, Likeness};
 use sketch_core::{Error, Memory, Result};
-use std::ffi::CStr;
 
 pub enum Holder {
     Sketch(Kind),
@@ -52,15 +51,14 @@ impl Holder {
                 let shape = PgTupleDesc::from_pg_unchecked(pg_sys::lookup_rowtype_tupdesc_copy(base, -1));
                 return Columns::of(&shape).map(Self::Row);
             }
-            let name = CStr::from_ptr(pg_sys::format_type_be(base)).to_bytes();
-            let kind = match name.rsplit(|&byte| byte == b'.').next()? {
-                b"hll" => Kind::Hll,
-                b"bloom" => Kind::Bloom,
-                b"topk" => Kind::Topk,
+            let (extension, name) = crate::pg::names::extension_and_name(base);
+            let kind = match name.as_str() {
+                "hll" => Kind::Hll,
+                "bloom" => Kind::Bloom,
+                "topk" => Kind::Topk,
                 _ => return None,
             };
-            let extension = pg_sys::getExtensionOfObject(pg_sys::TypeRelationId, base);
-            (extension == pg_sys::get_extension_oid(c"pg_sketch".as_ptr(), false)).then_some(Self::Sketch(kind))
+            (extension == "pg_sketch").then_some(Self::Sketch(kind))
         }
     }
 
