@@ -23,9 +23,15 @@ BEGIN
   ranked AS (
     SELECT *, row_number() OVER (equals ORDER BY starts DESC) AS place, count(*) OVER equals AS places FROM candidates
     WINDOW equals AS (PARTITION BY level, is_expired, checked_at)),
+  queued AS (
+    SELECT *, row_number() OVER (PARTITION BY is_expired ORDER BY
+      checked_at NULLS FIRST, checked_at IS NULL AND place = 1 DESC, (place - 0.5) / places, level) AS turn
+    FROM ranked),
+  -- Expired buckets can show less, so they get every fourth place. A smaller sample goes by age alone.
   chosen AS (
-    SELECT level, reach FROM ranked
-    ORDER BY is_expired, checked_at NULLS FIRST, checked_at IS NULL AND place = 1 DESC, (place - 0.5) / places, level
+    SELECT level, reach FROM queued
+    ORDER BY CASE WHEN sample >= 4 THEN turn * CASE WHEN is_expired THEN 3 ELSE 1 END END, checked_at NULLS FIRST,
+             is_expired, turn
     LIMIT sample)
   SELECT level, final * CASE WHEN level IN (SELECT DISTINCT level FROM candidates)
                              THEN (SELECT coalesce(range_agg(reach), '{}') FROM chosen
@@ -124,6 +130,10 @@ BEGIN
   INSERT INTO sketch_internal.group_check
   SELECT f.* FROM generate_subscripts(sampled, 1) n, sketch_internal.check_buckets(r, n, sampled[n], began_at) f
   WHERE NOT isempty(sampled[n]);
+  -- A refresh that adds late rows passes mismatches on to the next version of their bucket, so it must see them all.
+  PERFORM FROM sketch_internal.rollup WHERE id = r.id AND EXISTS (
+    SELECT FROM sketch_internal.group_check WHERE (rollup_id, checked_at, verdict) = (r.id, began_at, 'mismatch'))
+  FOR NO KEY UPDATE;
   FOR level IN 1 .. cardinality(sampled) LOOP
     CONTINUE WHEN isempty(sampled[level]);
     PERFORM sketch_internal.record_check(r, level, sampled[level], began_at);
@@ -175,26 +185,33 @@ COMMENT ON FUNCTION sketch.reconcile IS
 CREATE OR REPLACE FUNCTION sketch.is_healthy(rollup text, max_age interval DEFAULT '1 day') RETURNS boolean
   LANGUAGE sketch_definer AS $$
 DECLARE
-  r sketch_internal.rollup := sketch_internal.find_rollup(rollup);
+  r sketch_internal.rollup := sketch_internal.find_rollup(rollup, must_be_whole => false);
   default_sample constant integer := 100;
 BEGIN
-  PERFORM sketch_internal.require_full_reader(r);
+  PERFORM sketch_internal.require_full_reader(r) WHERE NOT sketch_internal.caller_monitors();
+  max_age := sketch_internal.checked_age('max_age', max_age);
   -- A rollup that no one has checked lately must not pass for that reason.
-  IF NOT EXISTS (SELECT FROM sketch_internal.drift WHERE rollup_id = r.id
-                 AND checked_at > clock_timestamp() - sketch_internal.checked_age('max_age', max_age)) THEN
-    IF sketch_internal.may_manage(r) AND NOT current_setting('transaction_read_only')::boolean
-       AND current_setting('transaction_isolation') = 'read committed' THEN
-      PERFORM sketch_internal.run_check(r, default_sample);
-    ELSIF EXISTS (SELECT FROM sketch_internal.sample_buckets(r, default_sample) s,
-                    sketch_internal.check_buckets(r, s.level, s.ranges, now()) f
-                      WHERE f.verdict IN ('mismatch', 'outlier')) THEN
+  IF NOT EXISTS (SELECT FROM sketch_internal.drift WHERE rollup_id = r.id AND checked_at > clock_timestamp() - max_age)
+  THEN
+    BEGIN
+      r := sketch_internal.find_rollup(r.name);
+      IF sketch_internal.may_manage(r) AND NOT current_setting('transaction_read_only')::boolean
+         AND current_setting('transaction_isolation') = 'read committed' THEN
+        PERFORM sketch_internal.run_check(r, default_sample);
+      ELSIF EXISTS (SELECT FROM sketch_internal.sample_buckets(r, default_sample) s,
+                      sketch_internal.check_buckets(r, s.level, s.ranges, now()) f
+                        WHERE f.verdict IN ('mismatch', 'outlier')) THEN
+        RETURN false;
+      END IF;
+    EXCEPTION WHEN lock_not_available THEN
+      RAISE;
+    WHEN OTHERS THEN
+      RAISE WARNING 'could not check rollup "%": SQLSTATE %', r.name, SQLSTATE
+        USING HINT = format('Its owner sees the cause by calling sketch.reconcile(%L).', r.name);
       RETURN false;
-    END IF;
+    END;
   END IF;
-  RETURN NOT EXISTS (
-    SELECT FROM sketch_internal.bucket_check c JOIN sketch_internal.level l ON (l.rollup_id, l.number) = (r.id, c.level)
-    WHERE c.rollup_id = r.id AND (c.is_mismatch OR c.has_outlier) AND c.starts <@ l.kept)
-    AND NOT EXISTS (SELECT FROM sketch_internal.damage WHERE rollup_id = r.id AND closed_at IS NULL);
+  RETURN sketch_internal.problem(r) IS NULL;
 END $$;
 COMMENT ON FUNCTION sketch.is_healthy IS
-  'whether no bucket failed its last check or is in quarantine; it first checks a sample if none is within max_age';
+  'whether nothing is known to be wrong with a rollup; it first checks a sample if none is within max_age';

@@ -9,6 +9,12 @@ CREATE OR REPLACE FUNCTION sketch_internal.exact_counts(
 ) RETURNS TABLE (dimensions jsonb, exact bigint, events bigint) STABLE LANGUAGE plpgsql SET timezone = 'UTC' AS $$
 DECLARE
   keys text := sketch_internal.columns_sql(', d%s', grouped);
+  -- A JSON null and an SQL NULL have one spelling in the result, so they must be one group.
+  labels text := (
+    SELECT string_agg(format(CASE a.atttypid WHEN 'jsonb'::regtype THEN ', nullif(%s, ''null'')' ELSE ', %s' END,
+                             a.attname), '' ORDER BY place)
+    FROM unnest(grouped) WITH ORDINALITY asked(number, place) JOIN pg_attribute a
+      ON (a.attrelid, a.attname) = (sketch_internal.level_table(r, 1)::regclass, ('d' || number)::name));
 BEGIN
   IF ranges && sketch_internal.expired(r) THEN
     RAISE object_not_in_prerequisite_state USING
@@ -18,8 +24,9 @@ BEGIN
   -- Unlike count(DISTINCT), a GROUP BY can hash and run in parallel.
   RETURN QUERY SELECT * FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
     'SELECT %1$s, count(m%2$s), coalesce(sum(events), 0)::bigint
-     FROM (SELECT m%2$s%3$s, count(*) AS events FROM %4$s GROUP BY m%2$s%3$s) seen GROUP BY ()%3$s',
-    sketch_internal.dimensions_json_sql(r, grouped), measure, keys, sketch_internal.rows_sql(r, ranges, ARRAY[filter])
+     FROM (SELECT m%2$s%5$s, count(*) FROM %4$s GROUP BY m%2$s%5$s) seen(m%2$s%3$s, events) GROUP BY ()%3$s',
+    sketch_internal.dimensions_json_sql(r, grouped), measure, keys, sketch_internal.rows_sql(r, ranges, ARRAY[filter]),
+    labels
   )) counts(dimensions jsonb, exact bigint, events bigint);
 END $$;
 COMMENT ON FUNCTION sketch_internal.exact_counts IS
@@ -100,6 +107,34 @@ COMMENT ON FUNCTION sketch_internal.ledger_status IS 'the rows of sketch.ledger'
 CREATE OR REPLACE VIEW sketch.ledger AS SELECT * FROM sketch_internal.ledger_status();
 COMMENT ON VIEW sketch.ledger IS 'every certified count; is_current is false once a later entry has replaced it';
 
+CREATE OR REPLACE FUNCTION sketch_internal.first_spellings(
+  r sketch_internal.rollup, grouped integer[], spellings jsonb[]
+) RETURNS TABLE (spelling jsonb, first jsonb) STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  readable jsonb[];
+BEGIN
+  RETURN QUERY SELECT * FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
+    'SELECT spelling, first_value(spelling) OVER (PARTITION BY true%s ORDER BY place)
+     FROM unnest(%L::jsonb[]) WITH ORDINALITY given(spelling, place), jsonb_populate_record(NULL::%s, %s)',
+    sketch_internal.columns_sql(', d%s', grouped), spellings, sketch_internal.level_table(r, 1),
+    (SELECT format('jsonb_build_object(%s)', string_agg(format('''d%s'', spelling -> %L', number, name), ', '))
+     FROM sketch_internal.dimension WHERE rollup_id = r.id AND number = ANY (grouped))
+  )) matched(spelling jsonb, first jsonb);
+EXCEPTION WHEN data_exception OR syntax_error OR internal_error THEN
+  -- One that its type no longer takes, such as a renamed enum label, equals no other.
+  IF cardinality(spellings) > 1 THEN
+    readable := ARRAY(
+      SELECT one FROM unnest(spellings) WITH ORDINALITY given(one, place)
+      WHERE EXISTS (SELECT FROM sketch_internal.first_spellings(r, grouped, ARRAY[one])) ORDER BY place);
+    IF readable = spellings THEN
+      RAISE;
+    END IF;
+    RETURN QUERY SELECT * FROM sketch_internal.first_spellings(r, grouped, readable);
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.first_spellings IS
+  'for each group in a list, the first in it that is equal by the types of the dimensions, as citext ''a'' is to ''A''';
+
 CREATE OR REPLACE FUNCTION sketch.certify(
   rollup text, column_name text, starts timestamptz, ends timestamptz, group_by text[] DEFAULT '{}',
   level interval DEFAULT NULL
@@ -122,14 +157,21 @@ BEGIN
     WHERE (e.rollup, e.column_name, e.starts, e.ends) = (r.name, column_name, starts, ends)
       AND e.group_by @> group_by AND e.group_by <@ group_by AND (e.of_rollup = r.id OR e.owner = owner_name)
     ORDER BY e.dimensions, e.id DESC),
+  fresh AS (SELECT * FROM sketch_internal.exact_counts(r, measure, sketch_internal.span(starts, ends), grouped, NULL)),
+  -- Which of its equal spellings a group shows depends on the order of the rows. It keeps the one in the ledger.
+  counted AS (
+    SELECT coalesce(s.first, fresh.dimensions) AS dimensions, fresh.exact, fresh.events
+    FROM fresh LEFT JOIN sketch_internal.first_spellings(r, grouped, ARRAY(
+      SELECT dimensions FROM fresh f FULL JOIN standing e USING (dimensions)
+      WHERE (f.events IS NULL OR coalesce(e.events, 0) = 0) AND EXISTS (TABLE standing)
+      ORDER BY e.events DESC NULLS LAST, e.id DESC)) s ON s.spelling = fresh.dimensions),
   added AS (
     INSERT INTO sketch_internal.ledger (of_rollup, rollup, owner, column_name, starts, ends, group_by, dimensions,
                                         exact, events, revision, supersedes, certified_at, certified_by)
     SELECT r.id, r.name, owner_name, column_name, starts, ends, group_by, dimensions,
            coalesce(counted.exact, 0), coalesce(counted.events, 0), coalesce(standing.revision, 0) + 1, standing.id,
            statement_timestamp(), pg_get_userbyid(sketch_internal.caller())
-    FROM sketch_internal.exact_counts(r, measure, sketch_internal.span(starts, ends), grouped, NULL) counted
-    FULL JOIN standing USING (dimensions)
+    FROM counted FULL JOIN standing USING (dimensions)
     WHERE (r.id, coalesce(counted.exact, 0), coalesce(counted.events, 0))
           IS DISTINCT FROM (standing.of_rollup, standing.exact, standing.events)
     ORDER BY dimensions RETURNING *)

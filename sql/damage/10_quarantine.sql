@@ -47,7 +47,7 @@ BEGIN
          max(closed_at - found_at) FILTER (WHERE state = 'repaired')
   FROM sketch_internal.damage d JOIN pg_class c ON c.oid = d.relation
   LEFT JOIN sketch_internal.rollup r ON r.id = d.rollup_id
-  WHERE sketch_internal.caller_owns(d.relation) OR pg_has_role(sketch_internal.caller(), 'pg_read_all_stats', 'USAGE')
+  WHERE sketch_internal.caller_owns(d.relation) OR sketch_internal.caller_monitors()
   GROUP BY d.relation, r.name;
 END $$;
 COMMENT ON FUNCTION sketch_internal.damage_status IS 'the rows of sketch.damage_counts';

@@ -91,7 +91,9 @@ BEGIN
         PERFORM sketch_internal.freeze_refilled(sketch_internal.level_table(r, l.number)::regclass);
       END IF;
       RETURN NULL;
-    EXCEPTION WHEN OTHERS THEN
+    EXCEPTION WHEN lock_not_available THEN
+      RAISE;
+    WHEN OTHERS THEN
       problem := SQLERRM;
     END;
   END LOOP;
@@ -148,13 +150,50 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.repair_level IS 'mends the quarantined values of one level';
 
+CREATE OR REPLACE FUNCTION sketch_internal.mismatched_times(r sketch_internal.rollup)
+  RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT coalesce(range_agg(tstzrange(starts, ends)), '{}') FROM sketch_internal.open_mismatches(r));
+END $$;
+COMMENT ON FUNCTION sketch_internal.mismatched_times IS 'the times of the buckets that failed their last check';
+
+CREATE OR REPLACE FUNCTION sketch_internal.recheck_levels(r sketch_internal.rollup, ranges tstzmultirange)
+  RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM FROM unnest(sketch_internal.levels_dividing(r, NULL)) level, sketch_internal.recheck(r, level, ranges);
+END $$;
+COMMENT ON FUNCTION sketch_internal.recheck_levels IS 'checks every level around a set of times, final or not';
+
 CREATE OR REPLACE FUNCTION sketch_internal.repair_mismatches(r sketch_internal.rollup)
   RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   m record;
   problem text;
-  mended bigint := 0;
+  mended bigint;
+  wrong tstzmultirange;
 BEGIN
+  IF isempty(sketch_internal.mismatched_times(r)) THEN
+    RETURN;
+  END IF;
+  BEGIN
+    -- What spoiled a sample has seldom spared the rest, or the buckets that are still open.
+    PERFORM sketch_internal.recheck_levels(r, sketch_internal.span('-infinity', 'infinity'));
+    mended := (SELECT count(*) FROM sketch_internal.open_mismatches(r));
+    wrong := sketch_internal.mismatched_times(r) - sketch_internal.expired(r);
+    -- There may be very many, so those that have their raw rows go together, unless damage is in the way.
+    IF NOT isempty(wrong)
+       AND NOT EXISTS (SELECT FROM sketch_internal.damage WHERE rollup_id = r.id AND closed_at IS NULL) THEN
+      PERFORM sketch_internal.request_rebuild(r, wrong);
+      r := sketch_internal.catch_up(r);
+      PERFORM sketch_internal.recheck_levels(r, wrong);
+    END IF;
+  EXCEPTION WHEN lock_not_available THEN
+    RAISE;
+  WHEN OTHERS THEN
+    -- To mend the known ones alone would make the rollup look healthy.
+    RAISE WARNING 'could not check and rebuild rollup "%", so its mismatches stay: %', r.name, SQLERRM;
+    RETURN;
+  END;
   FOR m IN SELECT * FROM sketch_internal.open_mismatches(r) LOOP
     BEGIN
       problem := CASE
@@ -163,12 +202,13 @@ BEGIN
           THEN 'a row of a finer bucket is damaged'
         WHEN NOT sketch_internal.mend_mismatch(r, m.level, m.starts)
           THEN 'the raw rows have expired, or it still differs from them' END;
-    EXCEPTION WHEN OTHERS THEN
+    EXCEPTION WHEN lock_not_available THEN
+      RAISE;
+    WHEN OTHERS THEN
       problem := SQLERRM;
     END;
-    IF problem IS NULL THEN
-      mended := mended + 1;
-    ELSE
+    IF problem IS NOT NULL THEN
+      mended := mended - 1;
       RAISE WARNING 'could not repair the mismatch in rollup "%", level %, bucket %: %',
         r.name, (sketch_internal.level_of(r, m.level)).name, m.starts, problem;
     END IF;

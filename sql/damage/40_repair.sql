@@ -83,7 +83,9 @@ BEGIN
   UPDATE sketch_internal.damage SET row_id = d.row_id, row_version = d.row_version
   WHERE relation = d.relation AND row_id = taken.row_id AND key = d.key AND closed_at IS NULL AND id <> d.id;
   RETURN NULL;
-EXCEPTION WHEN OTHERS THEN
+EXCEPTION WHEN lock_not_available THEN
+  RAISE;
+WHEN OTHERS THEN
   GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL;
   RETURN concat_ws(': ', SQLERRM, nullif(detail, ''));
 END $$;
@@ -97,7 +99,9 @@ BEGIN
     RETURN (SELECT 'the new index does not verify: ' || detail FROM @extschema@.bloom_filter_verify(filter) LIMIT 1);
   END IF;
   RETURN NULL;
-EXCEPTION WHEN OTHERS THEN
+EXCEPTION WHEN lock_not_available THEN
+  RAISE;
+WHEN OTHERS THEN
   RETURN SQLERRM;
 END $$;
 COMMENT ON FUNCTION sketch_internal.mend_index IS 'rebuilds a damaged index, or returns the problem that stopped it';
@@ -173,7 +177,6 @@ CREATE OR REPLACE FUNCTION sketch_internal.repair(
 DECLARE
   began_at timestamptz := clock_timestamp();
   tables regclass[];
-  r sketch_internal.rollup;
   d record;
 BEGIN
   IF max_attempts IS NULL OR max_attempts < 1 THEN
@@ -188,8 +191,8 @@ BEGIN
   ELSIF rollup IS NOT NULL THEN
     tables := sketch_internal.repair_rollup(sketch_internal.lock_rollup(rollup), max_attempts);
   ELSE
-    FOR r IN SELECT * FROM sketch_internal.rollup o WHERE sketch_internal.may_manage(o) ORDER BY id LOOP
-      tables := tables || sketch_internal.repair_rollup(sketch_internal.lock_rollup(r.name), max_attempts);
+    FOREACH rollup IN ARRAY sketch_internal.owned_names() LOOP
+      tables := tables || sketch_internal.repair_rollup(sketch_internal.lock_rollup(rollup), max_attempts);
     END LOOP;
   END IF;
   FOR d IN SELECT s.*, e.state, e.problem, e.attempts FROM sketch_internal.damage e, sketch_internal.shown_damage(e) s

@@ -73,18 +73,6 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.move_horizon IS
   'freezes the buckets before a time, losing no concurrent write and counting none twice';
 
-CREATE OR REPLACE FUNCTION sketch_internal.follow_source_retention(r sketch_internal.rollup)
-  RETURNS sketch_internal.rollup LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
-BEGIN
-  RETURN sketch_internal.move_horizon(r, sketch_internal.minus(clock_timestamp(), r.source_retention), false);
-EXCEPTION WHEN lock_not_available THEN
-  RAISE WARNING 'the horizon of rollup "%" stays where it is, because open transactions may still write behind it',
-    r.name USING HINT = 'The next refresh tries again; sketch.expire waits for them.';
-  RETURN r;
-END $$;
-COMMENT ON FUNCTION sketch_internal.follow_source_retention IS
-  'moves the horizon after the clock, unless that means waiting long';
-
 CREATE OR REPLACE FUNCTION sketch_internal.keep_only(
   r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange
 ) RETURNS void LANGUAGE plpgsql AS $$
@@ -105,13 +93,154 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.keep_only IS
   'drops the buckets of a level outside a set of times; reads then refuse rather than count less';
 
+CREATE OR REPLACE FUNCTION sketch_internal.family(source regclass) RETURNS SETOF sketch_internal.rollup
+  STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  sources oid[] := ARRAY[source];
+  reached oid[];
+BEGIN
+  LOOP
+    WITH RECURSIVE above(relation) AS (
+      SELECT unnest(sketch_internal.descendants(sources::regclass[]))::oid
+      UNION SELECT inhparent FROM pg_inherits JOIN above ON inhrelid = relation)
+    SELECT array_agg(r.source::oid) INTO reached FROM sketch_internal.rollup r WHERE r.source::oid IN (TABLE above);
+    EXIT WHEN reached IS NULL OR reached <@ sources;
+    sources := reached;
+  END LOOP;
+  RETURN QUERY SELECT * FROM sketch_internal.rollup r WHERE r.source::oid = ANY (reached) ORDER BY r.id;
+END $$;
+COMMENT ON FUNCTION sketch_internal.family IS
+  'the rollups that share rows with a table, or with each other, and so must agree on what has expired';
+
+CREATE OR REPLACE FUNCTION sketch_internal.lock_family(source regclass) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  locked integer[] := '{}';
+  wanted integer[];
+BEGIN
+  -- Whoever held a lock may have added a rollup.
+  LOOP
+    wanted := ARRAY(SELECT id FROM sketch_internal.family(source));
+    EXIT WHEN wanted <@ locked;
+    PERFORM FROM sketch_internal.rollup WHERE id = ANY (wanted) ORDER BY id FOR NO KEY UPDATE;
+    locked := wanted;
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION sketch_internal.lock_family IS 'locks a family of rollups, in the order of their ids';
+
+CREATE OR REPLACE FUNCTION sketch_internal.expiry_of(
+  source regclass, OUT purged_before timestamptz, OUT safe_before timestamptz
+) STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  SELECT max(coalesce(e.purged_before, r.horizon)), min(r.horizon) INTO purged_before, safe_before
+  FROM sketch_internal.family(source) r LEFT JOIN sketch_internal.expiry e ON e.rollup_id = r.id;
+  safe_before := least(safe_before, purged_before);
+END $$;
+COMMENT ON FUNCTION sketch_internal.expiry_of IS
+  'up to when rows of a table may be gone, and up to when that costs no rollup a count; they differ while one lags';
+
+CREATE OR REPLACE FUNCTION sketch_internal.has_lost_rows(r sketch_internal.rollup, ranges tstzmultirange)
+  RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN EXISTS (
+    SELECT FROM (SELECT sum(events) AS events, range_agg(tstzrange(starts, ends)) AS buckets FROM sketch_internal.bucket
+                 WHERE rollup_id = r.id AND tstzrange(starts, ends) <@ ranges GROUP BY level) stored,
+      sketch_internal.query_as(sketch_internal.owner_of(r.source),
+        'SELECT count(*) FROM ' || sketch_internal.rows_sql(r, buckets)) raw(events bigint)
+    WHERE raw.events < stored.events);
+END $$;
+COMMENT ON FUNCTION sketch_internal.has_lost_rows IS 'whether a rollup counts more rows in some times than are left';
+
+CREATE OR REPLACE FUNCTION sketch_internal.disown_times(r sketch_internal.rollup, ranges tstzmultirange) RETURNS void
+  LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM sketch_internal.keep_only(r, l, l.kept - sketch_internal.buckets_around(ranges, l.width, r.time_zone))
+  FROM sketch_internal.level l WHERE l.rollup_id = r.id;
+  RAISE NOTICE 'rollup "%" cannot answer for times before %, whose raw rows may have been purged', r.name, upper(ranges)
+    USING HINT = format('If they are all still there, call sketch.rebuild(%L, source_is_complete => true).', r.name);
+END $$;
+COMMENT ON FUNCTION sketch_internal.disown_times IS 'makes questions about some times errors, where counts may be short';
+
+CREATE OR REPLACE FUNCTION sketch_internal.move_horizons(source regclass, before timestamptz, may_block_writers boolean)
+  RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  purged timestamptz;
+  missed tstzmultirange;
+  r sketch_internal.rollup;
+BEGIN
+  PERFORM sketch_internal.lock_family(source);
+  purged := (sketch_internal.expiry_of(source)).purged_before;
+  FOR r IN
+    SELECT * FROM sketch_internal.family(source) f
+    WHERE horizon < greatest(before, purged) AND (before > purged OR sketch_internal.may_manage(f))
+  LOOP
+    r := sketch_internal.lock_rollup(r.name);
+    -- It was left behind by an earlier release, or its table has only now joined the others.
+    missed := sketch_internal.span(r.horizon, purged);
+    IF NOT EXISTS (SELECT FROM sketch_internal.family(source) f WHERE NOT isempty(missed) AND f.id <> r.id
+                     AND sketch_internal.has_lost_rows(f, missed * sketch_internal.expired(f))) THEN
+      missed := '{}';
+    END IF;
+    r := sketch_internal.move_horizon(r, greatest(before, purged), may_block_writers);
+    PERFORM sketch_internal.disown_times(r, missed) WHERE NOT isempty(missed);
+  END LOOP;
+  -- Each has rounded up in its own way. Were that taken for a purge, they would push each other on for ever.
+  IF before > purged THEN
+    purged := (SELECT min(horizon) FROM sketch_internal.family(source));
+  END IF;
+  INSERT INTO sketch_internal.expiry SELECT id, purged FROM sketch_internal.family(source)
+  ON CONFLICT (rollup_id) DO UPDATE SET purged_before = excluded.purged_before;
+END $$;
+COMMENT ON FUNCTION sketch_internal.move_horizons IS
+  'moves the horizon of every rollup of a family to its first boundary from a time on, or from what has expired';
+
+CREATE OR REPLACE FUNCTION sketch_internal.inherit_expiry(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  purged timestamptz := (sketch_internal.expiry_of(r.source)).purged_before;
+BEGIN
+  IF purged > '-infinity' THEN
+    r.horizon := sketch_internal.bucket_ceiling(purged, (sketch_internal.level_of(r, 1)).width, r.time_zone);
+    PERFORM sketch_internal.disown_times(r, sketch_internal.expired(r));
+    PERFORM sketch_internal.move_horizon(known, purged, true) FROM sketch_internal.rollup known WHERE id = r.id;
+    INSERT INTO sketch_internal.expiry VALUES (r.id, purged);
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.inherit_expiry IS 'starts a new rollup where the rows of its source are complete';
+
+CREATE OR REPLACE FUNCTION sketch_internal.due_horizon(r sketch_internal.rollup) RETURNS timestamptz
+  LANGUAGE plpgsql AS $$
+DECLARE
+  known record := sketch_internal.expiry_of(r.source);
+  due timestamptz := greatest(known.purged_before, sketch_internal.minus(clock_timestamp(), r.source_retention));
+BEGIN
+  RETURN CASE WHEN due > known.safe_before THEN due END;
+END $$;
+COMMENT ON FUNCTION sketch_internal.due_horizon IS
+  'where a refresh should move horizons, by source_retention or for a rollup that lags; NULL if they can stay';
+
+CREATE OR REPLACE FUNCTION sketch_internal.follow_source_retention(r sketch_internal.rollup)
+  RETURNS sketch_internal.rollup LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
+BEGIN
+  PERFORM sketch_internal.move_horizons(r.source, due, false) FROM sketch_internal.due_horizon(r) due
+  WHERE due IS NOT NULL;
+  RETURN (SELECT known FROM sketch_internal.rollup known WHERE id = r.id);
+EXCEPTION WHEN lock_not_available THEN
+  RAISE WARNING 'the horizon of rollup "%" stays where it is, because open transactions may still write behind it',
+    r.name USING HINT = 'The next refresh tries again; sketch.expire waits for them.';
+  RETURN r;
+WHEN OTHERS THEN
+  -- A broken rollup must not stop the refreshes of its family.
+  RAISE WARNING 'the horizon of rollup "%" stays where it is, because a rollup of the same rows cannot follow: %',
+    r.name, SQLERRM USING HINT = 'See problem in sketch.rollups. The next refresh tries again.';
+  RETURN r;
+END $$;
+COMMENT ON FUNCTION sketch_internal.follow_source_retention IS
+  'moves the horizons that are due, unless that means waiting long';
+
 CREATE OR REPLACE FUNCTION sketch_internal.apply_retention(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   l sketch_internal.level;
 BEGIN
-  IF r.source_retention IS NOT NULL THEN
-    r := sketch_internal.follow_source_retention(r);
-  END IF;
+  r := sketch_internal.follow_source_retention(r);
   FOR l IN
     SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND retention IS NOT NULL ORDER BY number DESC
   LOOP
@@ -127,10 +256,14 @@ COMMENT ON FUNCTION sketch_internal.apply_retention IS
 
 CREATE OR REPLACE FUNCTION sketch.expire(rollup text, before timestamptz)
   RETURNS timestamptz LANGUAGE sketch_definer AS $$
+DECLARE
+  r sketch_internal.rollup := sketch_internal.owned_rollup(rollup);
 BEGIN
   before := sketch_internal.past_moment(before);
-  RETURN nullif((sketch_internal.move_horizon(
-    sketch_internal.catch_up(sketch_internal.lock_rollup(rollup)), before, true)).horizon, '-infinity');
+  PERFORM sketch_internal.require_read_committed(r), sketch_internal.lock_family(r.source);
+  PERFORM sketch_internal.catch_up(sketch_internal.lock_rollup(r.name));
+  PERFORM sketch_internal.move_horizons(r.source, before, true);
+  RETURN nullif((sketch_internal.expiry_of(r.source)).safe_before, '-infinity');
 END $$;
 COMMENT ON FUNCTION sketch.expire IS
-  'refreshes, then moves and returns the horizon, behind which raw rows may go and their counts stay';
+  'refreshes, then moves and returns the horizon, behind which raw rows may go and their counts stay in every rollup';

@@ -8,9 +8,11 @@ CREATE OR REPLACE FUNCTION sketch_store.refresh_step(
   rollup text, starts timestamptz, batch_rows bigint, began_at timestamptz
 ) RETURNS timestamptz LANGUAGE sketch_definer AS $$
 DECLARE
-  r sketch_internal.rollup := sketch_internal.lock_rollup(rollup);
+  r sketch_internal.rollup := sketch_internal.owned_rollup(rollup);
   reached timestamptz;
 BEGIN
+  PERFORM sketch_internal.lock_family(r.source) WHERE sketch_internal.due_horizon(r) IS NOT NULL;
+  r := sketch_internal.lock_rollup(r.name);
   IF batch_rows IS NULL OR batch_rows < 1 THEN
     RAISE invalid_parameter_value USING
       MESSAGE = format('batch_rows must be at least 1, not %s', coalesce(batch_rows::text, 'null')),
@@ -27,6 +29,7 @@ BEGIN
     PERFORM sketch_internal.apply_retention(sketch_internal.advance_watermark(r));
     UPDATE sketch_internal.rollup SET refreshed_at = clock_timestamp(), refresh_duration = clock_timestamp() - began_at
     WHERE id = r.id;
+    DELETE FROM sketch_internal.refresh_failure WHERE rollup_id = r.id;
   ELSE
     RAISE NOTICE 'rollup "%" is refreshed up to %', r.name, reached;
   END IF;
@@ -34,11 +37,37 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_store.refresh_step IS 'one transaction of sketch.refresh';
 
+CREATE OR REPLACE FUNCTION sketch_store.record_failure(rollup text, code text, error text) RETURNS void
+  LANGUAGE sketch_definer AS $$
+BEGIN
+  IF NOT current_setting('transaction_read_only')::boolean THEN
+    INSERT INTO sketch_internal.refresh_failure SELECT r.id, code, error FROM sketch_internal.rollup r
+    WHERE r.name = sketch_internal.rollup_named(record_failure.rollup) AND sketch_internal.may_manage(r) FOR KEY SHARE
+    ON CONFLICT (rollup_id) DO UPDATE SET (error_code, message) = (excluded.error_code, excluded.message);
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_store.record_failure IS 'keeps the error of a refresh, if the rollup is the caller''s';
+
+CREATE OR REPLACE FUNCTION sketch_internal.owned_names() RETURNS text[] STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  names text[] := ARRAY(SELECT r.name FROM sketch_internal.rollup r WHERE sketch_internal.may_manage(r) ORDER BY r.id);
+BEGIN
+  -- A job that runs as the wrong role would otherwise report success for ever.
+  IF names = '{}' AND EXISTS (SELECT FROM sketch_internal.rollup) THEN
+    RAISE insufficient_privilege USING
+      MESSAGE = format('role %s owns none of the rollups in this database', sketch_internal.caller()::regrole),
+      HINT = 'Make the call as the owner of their sources, or as a member of that role.';
+  END IF;
+  RETURN names;
+END $$;
+COMMENT ON FUNCTION sketch_internal.owned_names IS
+  'the names of the rollups that the caller may manage; an error if there are only others';
+
 CREATE OR REPLACE FUNCTION sketch_store.owned_rollups() RETURNS text[] STABLE LANGUAGE sketch_definer AS $$
 BEGIN
-  RETURN ARRAY(SELECT r.name FROM sketch_internal.rollup r WHERE sketch_internal.may_manage(r) ORDER BY r.id);
+  RETURN sketch_internal.owned_names();
 END $$;
-COMMENT ON FUNCTION sketch_store.owned_rollups IS 'the names of the rollups that the caller may manage';
+COMMENT ON FUNCTION sketch_store.owned_rollups IS 'the rollups that sketch.refresh does when it is given none';
 
 -- A procedure that commits can neither change role nor pin its search_path. It runs as its caller and qualifies every
 -- name.
@@ -62,8 +91,12 @@ BEGIN
       END IF;
       BEGIN
         reached := sketch_store.refresh_step(name, reached, batch_rows, began_at);
-      EXCEPTION WHEN OTHERS THEN
-        IF rollup IS NOT NULL OR NOT commits THEN
+      EXCEPTION WHEN OTHERS OR query_canceled THEN
+        IF commits AND batch_rows OPERATOR(pg_catalog.>) 0 THEN
+          PERFORM sketch_store.record_failure(name, SQLSTATE, SQLERRM);
+          COMMIT;
+        END IF;
+        IF rollup IS NOT NULL OR NOT commits OR SQLSTATE OPERATOR(pg_catalog.=) '57014' THEN
           RAISE;
         END IF;
         -- One broken rollup must not hold up the rest.

@@ -49,6 +49,7 @@ BEGIN
       DETAIL = 'Its rows are written to shards, where the rollup would not see them.',
       HINT = 'Fill a distributed table with hll_add_agg, and read it with hll_union_agg.';
   END IF;
+  PERFORM sketch_internal.require_no_hypertable(relations);
 END $$;
 COMMENT ON FUNCTION sketch_internal.require_trackable IS 'refuses relations whose changes triggers cannot see';
 

@@ -75,7 +75,7 @@ DECLARE
   r sketch_internal.rollup;
   dependents text;
 BEGIN
-  IF NOT EXISTS (SELECT FROM sketch_internal.rollup known WHERE lower(known.name) = lower(drop_rollup.rollup)) THEN
+  IF sketch_internal.rollup_named(rollup) IS NULL THEN
     IF sketch_internal.remove_remains(rollup, cascade) OR if_exists THEN
       RETURN;
     END IF;

@@ -227,6 +227,9 @@ BEGIN
       HINT = 'Write it as {"amount": "quantity * price"}.';
   END IF;
   PERFORM sketch_internal.require_trackable(ARRAY[source]), @extschema@.hll_empty(log2m), @extschema@.topk_empty(k);
+  name := sketch_internal.new_rollup_name(name, source);
+  -- No horizon may move until the new rollup can follow it.
+  PERFORM sketch_internal.lock_family(source);
   EXECUTE format('LOCK %s IN SHARE ROW EXCLUSIVE MODE', source);
   time_attribute := sketch_internal.source_column(source, time_column);
   time_type := sketch_internal.base_type(time_attribute.atttypid);
@@ -263,6 +266,7 @@ BEGIN
   PERFORM sketch_internal.set_key(r, '-infinity', NULL) WHERE keyed;
   PERFORM sketch_internal.check_names(r, expressions);
   PERFORM sketch_internal.install_rollup(r, time_attribute.attname);
+  PERFORM sketch_internal.inherit_expiry(r);
   IF NOT sketch_internal.has_time_index(r) THEN
     RAISE NOTICE 'table % has no B-tree index on "%"', source, time_attribute.attname
       USING HINT = 'Without an index on the time column, each refresh and each ragged range reads the whole table.';

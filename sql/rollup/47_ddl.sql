@@ -145,6 +145,7 @@ BEGIN
     FROM sketch_internal.rollups_losing('{table,view}', only_by_name => true) losing;
   END IF;
   FOR r IN SELECT * FROM sketch_internal.rollups_losing('{table,view,table column}') LOOP
+    PERFORM sketch_internal.require_no_history(r);
     RAISE NOTICE 'drop cascades to rollup "%"', r.name;
     PERFORM sketch_internal.remove_rollup(r, cascade => true);
   END LOOP;

@@ -1,4 +1,4 @@
--- Status views. Each shows only the rollups whose source the reader could read in full.
+-- Status views. Each shows the rollups whose source the reader could read in full.
 
 CREATE OR REPLACE FUNCTION sketch_internal.readable_rollups()
   RETURNS SETOF sketch_internal.rollup STABLE LANGUAGE plpgsql AS $$
@@ -7,28 +7,100 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.readable_rollups IS 'the rollups whose status the caller may see';
 
-CREATE OR REPLACE FUNCTION sketch_internal.pending_buckets(r sketch_internal.rollup)
-  RETURNS bigint STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.caller_monitors() RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN pg_has_role(sketch_internal.caller(), 'pg_read_all_stats', 'USAGE');
+END $$;
+COMMENT ON FUNCTION sketch_internal.caller_monitors IS 'whether the caller may watch every rollup, as pg_monitor may';
+
+CREATE OR REPLACE FUNCTION sketch_internal.pending_times(r sketch_internal.rollup)
+  RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
 DECLARE
   width interval := (sketch_internal.level_of(r, 1)).width;
-  average_month constant integer := 2629746;
-  seconds numeric := sketch_internal.months_of(width) * average_month + sketch_internal.seconds_of(width);
   pending tstzmultirange := sketch_internal.noted(r) + sketch_internal.late_buckets(r);
 BEGIN
-  IF isempty(pending) THEN
-    RETURN 0;
-  ELSIF NOT isfinite(lower(pending)) OR NOT isfinite(upper(pending)) THEN
-    SELECT pending * sketch_internal.span(sketch.bucket_start(first, width, r.time_zone),
-                                          sketch.bucket_end(last, width, r.time_zone)) INTO pending
-    FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
+  IF NOT isfinite(lower(pending)) OR NOT isfinite(upper(pending)) THEN
+    SELECT coalesce(nullif(pending * sketch_internal.span(sketch.bucket_start(first, width, r.time_zone),
+                                                          sketch.bucket_end(last, width, r.time_zone)), '{}'), pending)
+    INTO pending FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
       'SELECT (SELECT at FROM %1$s ORDER BY t LIMIT 1), (SELECT at FROM %1$s ORDER BY t DESC LIMIT 1)',
       sketch_internal.store(r, 'times') || ' WHERE counted AND isfinite(at)'
     )) bounds(first timestamptz, last timestamptz);
   END IF;
-  RETURN (SELECT greatest(1, sum(round((extract(epoch FROM upper(part)) - extract(epoch FROM lower(part))) / seconds)))
-          FROM unnest(pending) part WHERE isfinite(upper(part)));
+  RETURN pending;
 END $$;
-COMMENT ON FUNCTION sketch_internal.pending_buckets IS 'how many of the finest buckets await a refresh';
+COMMENT ON FUNCTION sketch_internal.pending_times IS
+  'the times that await a refresh; an open end is cut to the rows of the source, if it has any there';
+
+CREATE OR REPLACE FUNCTION sketch_internal.inspect(
+  r sketch_internal.rollup, OUT is_reader boolean, OUT time_column text, OUT pending_buckets bigint,
+  OUT pending_notes bigint, OUT oldest_pending timestamptz, OUT bytes bigint, OUT error_code text
+) STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  average_month constant integer := 2629746;
+  width interval;
+  pending tstzmultirange;
+BEGIN
+  is_reader := sketch_internal.may_read_source(r);
+  IF is_reader IS NOT TRUE AND NOT sketch_internal.caller_monitors() THEN
+    RETURN;
+  END IF;
+  time_column := (sketch_internal.time_column(r)).attname;
+  SELECT sum(pg_total_relation_size(o.identity::regclass)) INTO bytes
+  FROM sketch_internal.stored_parts(r.id) o WHERE o.kind = 'TABLE';
+  SELECT notes INTO pending_notes FROM sketch_internal.query_as(sketch_internal.owner_of(r.source),
+    'SELECT count(*) FROM ' || sketch_internal.store(r, 'notes')) counted(notes bigint);
+  width := (sketch_internal.level_of(r, 1)).width;
+  pending := sketch_internal.pending_times(r);
+  SELECT min(lower(part)), greatest((NOT isempty(pending))::integer, sum(round(
+           (extract(epoch FROM upper(part)) - extract(epoch FROM lower(part)))
+           / (sketch_internal.months_of(width) * average_month + sketch_internal.seconds_of(width)))))
+  INTO oldest_pending, pending_buckets FROM unnest(pending) part WHERE isfinite(lower(part)) AND isfinite(upper(part));
+EXCEPTION WHEN lock_not_available THEN
+  RAISE;
+WHEN OTHERS THEN
+  error_code := SQLSTATE;
+END $$;
+COMMENT ON FUNCTION sketch_internal.inspect IS
+  'what takes a look at a rollup''s own tables; if it is broken, as much as could be found and the error';
+
+CREATE OR REPLACE FUNCTION sketch_internal.problem(r sketch_internal.rollup) RETURNS text STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  cause text;
+BEGIN
+  cause := CASE WHEN r.is_arriving THEN sketch_internal.missing_from_restore(r) END;
+  IF cause IS NOT NULL THEN
+    RETURN format('It is not fully restored: it lacks %s. Let the restore finish, or call sketch.drop_rollup(%L).',
+                  cause, r.name);
+  ELSIF sketch_internal.hypertable_among(ARRAY[r.source]) IS NOT NULL THEN
+    RETURN format('Its source has become a TimescaleDB hypertable. Call sketch.drop_rollup(%L).', r.name);
+  ELSIF EXISTS (SELECT FROM sketch_internal.damage WHERE rollup_id = r.id AND closed_at IS NULL) THEN
+    RETURN format('Some of its values are in sketch.quarantine. CALL sketch.repair(%L).', r.name);
+  END IF;
+  SELECT error_code INTO cause FROM sketch_internal.refresh_failure WHERE rollup_id = r.id;
+  IF FOUND THEN
+    RETURN format('Its last refresh failed with SQLSTATE %s. Mend the cause, and CALL sketch.refresh(%L).',
+                  cause, r.name);
+  END IF;
+  cause := (sketch_internal.inspect(r)).error_code;
+  IF cause IS NOT NULL THEN
+    RETURN format('Reading its backlog fails with SQLSTATE %s. CALL sketch.refresh(%L) to see why.', cause, r.name);
+  END IF;
+  RETURN (
+    SELECT CASE
+      WHEN bool_or(c.is_mismatch)
+        THEN format('Some of its buckets failed reconciliation. CALL sketch.repair(%L).', r.name)
+      WHEN bool_or(c.has_outlier)
+        THEN format('Some estimates are further off than chance allows. Call sketch.rotate_key(%L).', r.name) END
+    FROM sketch_internal.bucket_check c JOIN sketch_internal.level l ON (l.rollup_id, l.number) = (r.id, c.level)
+    WHERE c.rollup_id = r.id AND (c.is_mismatch OR c.has_outlier) AND c.starts <@ l.kept);
+EXCEPTION WHEN lock_not_available THEN
+  RAISE;
+WHEN OTHERS THEN
+  RETURN format('Checking it fails with SQLSTATE %s. CALL sketch.refresh(%L) to see why.', SQLSTATE, r.name);
+END $$;
+COMMENT ON FUNCTION sketch_internal.problem IS
+  'the first thing known to be wrong with a rollup and the call that settles it, or NULL; it quotes no label or row';
 
 CREATE OR REPLACE FUNCTION sketch_internal.rollup_status() RETURNS TABLE (
   name text, source regclass, owner regrole, time_column text, time_zone text, dimensions text[],
@@ -36,38 +108,41 @@ CREATE OR REPLACE FUNCTION sketch_internal.rollup_status() RETURNS TABLE (
   lateness interval, retention jsonb, source_retention interval, max_groups integer,
   watermark timestamptz, horizon timestamptz, pending_buckets bigint, overflowing_buckets bigint, bytes bigint,
   last_refresh timestamptz, last_refresh_duration interval, keyed_since timestamptz, topk_columns text[],
-  keyword_columns text[], text_search_config text
+  keyword_columns text[], text_search_config text, pending_notes bigint, oldest_pending timestamptz, last_error text,
+  problem text
 ) STABLE LANGUAGE sketch_definer AS $$
 BEGIN
   RETURN QUERY
-  SELECT r.name, r.source, sketch_internal.owner_of(r.source)::regrole,
-    (sketch_internal.time_column(r)).attname::text COLLATE "default", r.time_zone,
-    ARRAY(SELECT d.name FROM sketch_internal.dimension d WHERE d.rollup_id = r.id ORDER BY d.number),
-    ARRAY(SELECT m.name FROM sketch_internal.measure m
-          WHERE m.rollup_id = r.id AND m.kind = 'distinct' ORDER BY m.number),
-    ARRAY(SELECT m.name FROM sketch_internal.measure m WHERE m.rollup_id = r.id AND m.kind = 'sum' ORDER BY m.number),
-    (SELECT coalesce(jsonb_object_agg(i.name, rtrim(i.expression, E'\n')), '{}')
-     FROM sketch_internal.inputs(r) i WHERE i.expression LIKE E'%\n'),
-    r.predicate, ARRAY(SELECT l.name FROM sketch_internal.level l WHERE l.rollup_id = r.id ORDER BY l.number),
-    r.lateness,
+  SELECT r.name, r.source, sketch_internal.owner_of(r.source)::regrole, private.time_column, r.time_zone,
+    private.dimensions, private.distincts, private.sums, private.expressions, private.predicate,
+    ARRAY(SELECT l.name FROM sketch_internal.level l WHERE l.rollup_id = r.id ORDER BY l.number), r.lateness,
     (SELECT jsonb_strip_nulls(jsonb_object_agg(l.name, l.retention))
      FROM sketch_internal.level l WHERE l.rollup_id = r.id),
-    r.source_retention, r.max_groups, nullif(r.watermark, '-infinity'), nullif(r.horizon, '-infinity'),
-    sketch_internal.pending_buckets(r),
-    (SELECT count(*) FROM sketch_internal.bucket b WHERE b.rollup_id = r.id AND b.overflows),
-    (SELECT sum(pg_total_relation_size(o.identity::regclass))::bigint
-     FROM sketch_internal.stored_parts(r.id) o WHERE o.kind = 'TABLE'),
+    r.source_retention, r.max_groups, nullif(r.watermark, '-infinity'),
+    nullif((sketch_internal.expiry_of(r.source)).safe_before, '-infinity'), seen.pending_buckets,
+    (SELECT count(*) FROM sketch_internal.bucket b WHERE b.rollup_id = r.id AND b.overflows), seen.bytes,
     r.refreshed_at, r.refresh_duration, (SELECT max(h.starts) FROM sketch_internal.hash_key h WHERE h.rollup_id = r.id),
-    ARRAY(SELECT m.name FROM sketch_internal.measure_names(r) m WHERE m.kind = 'topk' ORDER BY m.number),
-    ARRAY(SELECT m.name FROM sketch_internal.measure_names(r) m WHERE m.kind = 'keywords' ORDER BY m.number),
-    (SELECT min(m.parsed_by) FROM sketch_internal.measure m WHERE m.rollup_id = r.id)
-  FROM sketch_internal.readable_rollups() r;
+    private.topks, private.keywords, private.parsed_by, seen.pending_notes, seen.oldest_pending,
+    f.error_code || coalesce(': ' || private.message, ''), sketch_internal.problem(r)
+  FROM sketch_internal.rollup r CROSS JOIN sketch_internal.inspect(r) seen
+  LEFT JOIN sketch_internal.refresh_failure f ON f.rollup_id = r.id
+  LEFT JOIN LATERAL (
+    SELECT seen.time_column, r.predicate, f.message, min(m.parsed_by) AS parsed_by,
+      ARRAY(SELECT d.name FROM sketch_internal.dimension d WHERE d.rollup_id = r.id ORDER BY d.number) AS dimensions,
+      (SELECT coalesce(jsonb_object_agg(i.name, rtrim(i.expression, E'\n')), '{}')
+       FROM sketch_internal.inputs(r) i WHERE i.expression LIKE E'%\n') AS expressions,
+      coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'distinct'), '{}') AS distincts,
+      coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'sum'), '{}') AS sums,
+      coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'topk'), '{}') AS topks,
+      coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'keywords'), '{}') AS keywords
+    FROM sketch_internal.measure m WHERE m.rollup_id = r.id) private ON seen.is_reader
+  WHERE seen.is_reader OR sketch_internal.caller_monitors() ORDER BY r.id;
 END $$;
 COMMENT ON FUNCTION sketch_internal.rollup_status IS 'the rows of sketch.rollups';
 
 CREATE OR REPLACE VIEW sketch.rollups AS SELECT * FROM sketch_internal.rollup_status();
 COMMENT ON VIEW sketch.rollups IS
-  'each rollup: its definition, watermark, horizon, pending buckets, size and last refresh';
+  'each rollup: its definition, watermark, horizon, backlog, size, last refresh and problem';
 
 CREATE OR REPLACE FUNCTION sketch_internal.bucket_status() RETURNS TABLE (
   rollup text, level text, bucket timestamptz, ends timestamptz,
