@@ -20,6 +20,7 @@ from rollup_support import (
 AS_A_RESTORE = "SELECT set_config('search_path', '', false); SET check_function_bodies = false"
 DEFINITION = """
     SELECT to_jsonb(r) - '{watermark,horizon,pending_buckets,bytes,last_refresh,last_refresh_duration}'::text[]
+           - '{pending_notes,oldest_pending}'::text[]
     FROM sketch.rollups r ORDER BY name
 """
 

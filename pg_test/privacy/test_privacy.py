@@ -68,7 +68,7 @@ def test_no_role_learns_what_it_could_not_read_in_the_source(db, owner, bi):
 
     owner.run("ALTER TABLE events FORCE ROW LEVEL SECURITY")
     refuses(owner, OF_THE_SOURCE + OF_THE_OWNER[:2])
-    owner.run("DROP TABLE events CASCADE")
+    owner.run("SELECT sketch.drop_rollup('visits'); DROP TABLE events")
     assert visible_status(owner) == ["ledger", "erasures", "erasure_buckets"] and visible_status(bi) == []
 
 

@@ -59,7 +59,8 @@ def test_no_one_else_can_make_or_manage_it(owner, other):
     ]:
         other.fails("42501", call, says="must be owner")
     add(owner, "2024-03-02")
-    other.run("CALL sketch.refresh()")
+    for call in ["CALL sketch.refresh()", "CALL sketch.repair()"]:
+        other.fails("42501", call, says="owns none of the rollups")
     assert owner.value("SELECT pending_buckets FROM sketch.rollups") == 1
 
 
