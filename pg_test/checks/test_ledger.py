@@ -106,3 +106,45 @@ def test_a_rollup_that_is_made_again_does_not_bill_a_period_twice(db):
     stranger = ready(new_role(db, "stranger"), levels="{1 day}")
     assert certify(stranger, options=", '{tenant,region}'") == first
     assert db.value(bill) == sum(exact for _, exact, _ in first)
+
+
+@pytest.mark.parametrize(
+    "type, first, second",
+    [
+        ("citext", "a", "A"),
+        ("numeric", "1.0", "1.00"),
+        ("interval", "1 day", "24 hours"),
+        ("citext[]", "{a}", "{A}"),
+        ("bpchar", "a", "a "),
+        ("jsonb", "null", None),
+    ],
+)
+def test_a_group_is_billed_once_however_it_is_spelled(db, type, first, second):
+    db.run(f"CREATE EXTENSION citext; CREATE TABLE events (at date, plan {type}, user_id int)")
+    db.run("SELECT sketch.create_rollup('visits', 'events', 'at', '{user_id}', '{plan}')")
+    db.run("SELECT sketch.close('visits', '2024-04-01')")
+    bill = "SELECT exact, revision FROM sketch.certify('visits', 'user_id', '2024-03-01', '2024-04-01', '{plan}')"
+    for plans, entry in [
+        ([first, second], (2, 1)),
+        ([second, first], (2, 1)),
+        ([second], (1, 2)),
+        ([], (0, 3)),
+        ([second], (1, 4)),
+    ]:
+        db.run("TRUNCATE events")
+        for user, plan in enumerate(plans):
+            db.run("INSERT INTO events VALUES ('2024-03-05', %s, %s)", [plan, user])
+        assert db.rows(bill) == [entry]
+    assert db.value("SELECT count(*) FROM sketch.ledger") == 4
+
+
+def test_a_label_that_its_type_no_longer_has_is_billed_as_nothing(db):
+    db.run("""
+        CREATE TYPE plan AS ENUM ('free'); CREATE TABLE events (at date, plan plan, user_id int);
+        INSERT INTO events VALUES ('2024-03-05', 'free', 1);
+        SELECT sketch.create_rollup('visits', 'events', 'at', '{user_id}', '{plan}');
+        SELECT sketch.close('visits', '2024-04-01')
+    """)
+    bill = "SELECT dimensions, exact FROM sketch.certify('visits', 'user_id', '2024-03-01', '2024-04-01', '{plan}')"
+    db.run(f"{bill}; ALTER TYPE plan RENAME VALUE 'free' TO 'basic'")
+    assert db.rows(bill) == [({"plan": "basic"}, 1), ({"plan": "free"}, 0)]

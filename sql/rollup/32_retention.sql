@@ -145,7 +145,8 @@ BEGIN
     SELECT FROM (SELECT sum(events) AS events, range_agg(tstzrange(starts, ends)) AS buckets FROM sketch_internal.bucket
                  WHERE rollup_id = r.id AND tstzrange(starts, ends) <@ ranges GROUP BY level) stored,
       sketch_internal.query_as(sketch_internal.owner_of(r.source),
-        'SELECT count(*) FROM ' || sketch_internal.rows_sql(r, buckets)) raw(events bigint)
+        'SELECT count(*) FROM ' || sketch_internal.rows_sql(r, buckets),
+        hides_errors => NOT sketch_internal.may_read_source(r)) raw(events bigint)
     WHERE raw.events < stored.events);
 END $$;
 COMMENT ON FUNCTION sketch_internal.has_lost_rows IS 'whether a rollup counts more rows in some times than are left';
@@ -158,7 +159,7 @@ BEGIN
   RAISE NOTICE 'rollup "%" cannot answer for times before %, whose raw rows may have been purged', r.name, upper(ranges)
     USING HINT = format('If they are all still there, call sketch.rebuild(%L, source_is_complete => true).', r.name);
 END $$;
-COMMENT ON FUNCTION sketch_internal.disown_times IS 'makes questions about some times errors, where counts may be short';
+COMMENT ON FUNCTION sketch_internal.disown_times IS 'has questions about some times raise an error, not count less';
 
 CREATE OR REPLACE FUNCTION sketch_internal.move_horizons(source regclass, before timestamptz, may_block_writers boolean)
   RETURNS void LANGUAGE plpgsql AS $$

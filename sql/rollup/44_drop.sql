@@ -17,6 +17,9 @@ COMMENT ON FUNCTION sketch_internal.delete_from_catalog IS 'deletes the rows of 
 CREATE OR REPLACE FUNCTION sketch_internal.forget_rollup(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
   PERFORM sketch_internal.drop_triggers(r, members) FROM sketch_internal.source_tree WHERE rollup_id = r.id;
+  IF EXISTS (SELECT FROM pg_constraint WHERE conrelid = r.source AND conname = sketch_internal.hypertable_bar(r)) THEN
+    EXECUTE format('ALTER TABLE %s DROP CONSTRAINT %I', r.source, sketch_internal.hypertable_bar(r));
+  END IF;
   PERFORM sketch_internal.delete_from_catalog(r.id);
 END $$;
 COMMENT ON FUNCTION sketch_internal.forget_rollup IS 'takes a rollup off its source and out of the catalog';

@@ -187,7 +187,7 @@ BEGIN
   PERFORM sketch_internal.regenerate(r);
   PERFORM sketch_internal.create_fronts(r);
   INSERT INTO sketch_internal.source_tree VALUES (r.id);
-  PERFORM sketch_internal.follow_tree(r, is_new => true);
+  PERFORM sketch_internal.follow_tree(r, is_new => true), sketch_internal.bar_hypertable(r);
   PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'));
 
   -- Types that cannot be grouped or hashed fail here, and not at the first refresh.
