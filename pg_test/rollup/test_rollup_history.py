@@ -102,11 +102,12 @@ def test_a_new_rollup_refuses_purged_times(db, zone):
     create_rollup(db, time_zone=zone)
     assert "sketch.rebuild('visits', source_is_complete => true)" in hints[0]
     db.run("SELECT sketch.drop_rollup('first')")
-    for _ in range(2):
+    for _ in range(3):
         for call in ["count_distinct", "count_exact"]:
             db.fails("55000", f"SELECT sketch.{call}('visits', 'user_id', '2024-03-05', '2024-03-25')")
         check_range(db, "2024-03-20 11:30", "infinity")
         assert db.rows(HORIZONS) == [("visits", "03-20 11:00")]
+        db = db.cluster.dump_and_restore(db)
         refresh(db)
 
 
