@@ -64,40 +64,43 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.inspect IS
   'what takes a look at a rollup''s own tables; if it is broken, as much as could be found and the error';
 
+CREATE OR REPLACE FUNCTION sketch_internal.advice(r sketch_internal.rollup, lead_in text, call text) RETURNS text
+  STABLE LANGUAGE sql RETURN format('%s call sketch.%s(%L).', lead_in, call, (r).name);
+COMMENT ON FUNCTION sketch_internal.advice IS 'a text that ends by naming a call on a rollup';
+
 CREATE OR REPLACE FUNCTION sketch_internal.problem(r sketch_internal.rollup) RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
   cause text;
 BEGIN
   cause := CASE WHEN r.is_arriving THEN sketch_internal.missing_from_restore(r) END;
   IF cause IS NOT NULL THEN
-    RETURN format('It is not fully restored: it lacks %s. Let the restore finish, or call sketch.drop_rollup(%L).',
-                  cause, r.name);
+    RETURN sketch_internal.advice(
+      r, format('It is not fully restored: it lacks %s. Let the restore finish, or', cause), 'drop_rollup');
   ELSIF sketch_internal.hypertable_among(ARRAY[r.source]) IS NOT NULL THEN
-    RETURN format('Its source has become a TimescaleDB hypertable. Call sketch.drop_rollup(%L).', r.name);
+    RETURN sketch_internal.advice(r, 'Its source has become a TimescaleDB hypertable:', 'drop_rollup');
   ELSIF EXISTS (SELECT FROM sketch_internal.damage WHERE rollup_id = r.id AND closed_at IS NULL) THEN
-    RETURN format('Some of its values are in sketch.quarantine. CALL sketch.repair(%L).', r.name);
+    RETURN sketch_internal.advice(r, 'Some of its values are in sketch.quarantine:', 'repair');
   END IF;
   SELECT error_code INTO cause FROM sketch_internal.refresh_failure WHERE rollup_id = r.id;
   IF FOUND THEN
-    RETURN format('Its last refresh failed with SQLSTATE %s. Mend the cause, and CALL sketch.refresh(%L).',
-                  cause, r.name);
+    RETURN sketch_internal.advice(
+      r, format('Its last refresh failed with SQLSTATE %s. Mend the cause, and', cause), 'refresh');
   END IF;
   cause := (sketch_internal.inspect(r)).error_code;
   IF cause IS NOT NULL THEN
-    RETURN format('Reading its backlog fails with SQLSTATE %s. CALL sketch.refresh(%L) to see why.', cause, r.name);
+    RETURN sketch_internal.advice(r, format('Reading it fails with SQLSTATE %s. To see why,', cause), 'refresh');
   END IF;
   RETURN (
     SELECT CASE
-      WHEN bool_or(c.is_mismatch)
-        THEN format('Some of its buckets failed reconciliation. CALL sketch.repair(%L).', r.name)
+      WHEN bool_or(c.is_mismatch) THEN sketch_internal.advice(r, 'Some of its buckets failed reconciliation:', 'repair')
       WHEN bool_or(c.has_outlier)
-        THEN format('Some estimates are further off than chance allows. Call sketch.rotate_key(%L).', r.name) END
+        THEN sketch_internal.advice(r, 'Some estimates are further off than chance allows:', 'rotate_key') END
     FROM sketch_internal.bucket_check c JOIN sketch_internal.level l ON (l.rollup_id, l.number) = (r.id, c.level)
     WHERE c.rollup_id = r.id AND (c.is_mismatch OR c.has_outlier) AND c.starts <@ l.kept);
 EXCEPTION WHEN lock_not_available THEN
   RAISE;
 WHEN OTHERS THEN
-  RETURN format('Checking it fails with SQLSTATE %s. CALL sketch.refresh(%L) to see why.', SQLSTATE, r.name);
+  RETURN sketch_internal.advice(r, format('Checking it fails with SQLSTATE %s. To see why,', SQLSTATE), 'refresh');
 END $$;
 COMMENT ON FUNCTION sketch_internal.problem IS
   'the first thing known to be wrong with a rollup and the call that settles it, or NULL; it quotes no label or row';
