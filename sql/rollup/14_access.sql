@@ -38,8 +38,7 @@ DECLARE
 BEGIN
   SELECT * INTO r FROM sketch_internal.rollup WHERE name = given;
   IF NOT FOUND THEN
-    SELECT * INTO r FROM sketch_internal.rollup
-    WHERE name = (SELECT min(name) FROM sketch_internal.rollup WHERE lower(name) = lower(given) HAVING count(*) = 1);
+    SELECT * INTO r FROM sketch_internal.rollup WHERE name = (SELECT sketch_internal.rollup_named(given));
   END IF;
   IF NOT FOUND THEN
     RAISE undefined_object USING MESSAGE = format('rollup "%s" does not exist', given),
@@ -51,6 +50,8 @@ BEGIN
     RAISE object_not_in_prerequisite_state USING
       MESSAGE = format('rollup "%s" is not fully restored: it lacks %s', r.name, missing),
       HINT = format('Let the restore finish, or restore what it left out. sketch.drop_rollup(%L) drops it.', r.name);
+  ELSIF must_be_whole THEN
+    PERFORM sketch_internal.require_no_hypertable(ARRAY[r.source]);
   END IF;
   RETURN r;
 END $$;

@@ -187,7 +187,7 @@ BEGIN
   PERFORM sketch_internal.regenerate(r);
   PERFORM sketch_internal.create_fronts(r);
   INSERT INTO sketch_internal.source_tree VALUES (r.id);
-  PERFORM sketch_internal.follow_tree(r, is_new => true);
+  PERFORM sketch_internal.follow_tree(r, is_new => true), sketch_internal.bar_hypertable(r);
   PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'));
 
   -- Types that cannot be grouped or hashed fail here, and not at the first refresh.
@@ -227,8 +227,11 @@ BEGIN
       HINT = 'Write it as {"amount": "quantity * price"}.';
   END IF;
   PERFORM sketch_internal.require_trackable(ARRAY[source]), @extschema@.hll_empty(log2m), @extschema@.topk_empty(k);
+  name := sketch_internal.new_rollup_name(name, source);
   EXECUTE format('LOCK ONLY %s IN SHARE ROW EXCLUSIVE MODE', source);
   PERFORM sketch_internal.hold_source(source, 'SHARE ROW EXCLUSIVE');
+  -- No horizon may move until the new rollup can follow it.
+  PERFORM sketch_internal.lock_family(source);
   time_attribute := sketch_internal.source_column(source, time_column);
   time_type := sketch_internal.base_type(time_attribute.atttypid);
   IF time_type <> ALL ('{timestamptz,timestamp,date}'::regtype[]) THEN
@@ -264,6 +267,7 @@ BEGIN
   PERFORM sketch_internal.set_key(r, '-infinity', NULL) WHERE keyed;
   PERFORM sketch_internal.check_names(r, expressions);
   PERFORM sketch_internal.install_rollup(r, time_attribute.attname);
+  PERFORM sketch_internal.inherit_expiry(r);
   IF NOT sketch_internal.has_time_index(r) THEN
     RAISE NOTICE 'table % has no B-tree index on "%"', source, time_attribute.attname
       USING HINT = 'Without an index on the time column, each refresh and each ragged range reads the whole table.';

@@ -156,6 +156,7 @@ BEGIN
     ) named(losing);
   END IF;
   FOR r IN SELECT * FROM sketch_internal.rollups_losing('stored') LOOP
+    PERFORM sketch_internal.require_no_history(r);
     RAISE NOTICE 'drop cascades to rollup "%"', r.name;
     PERFORM sketch_internal.remove_rollup(r, cascade => true);
   END LOOP;
