@@ -102,6 +102,19 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.cover_or_fail IS
   'as cover, with an error that names the nearest range that can be answered';
 
+CREATE OR REPLACE FUNCTION sketch_internal.cover_for_read(
+  r sketch_internal.rollup, ranges tstzmultirange, levels integer[]
+) RETURNS tstzmultirange[] STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  doubted tstzmultirange := sketch_internal.doubted(r, sketch_internal.noted(r));
+BEGIN
+  IF doubted && sketch_internal.expired(r) THEN
+    PERFORM sketch_internal.require_same_meaning(r) WHERE ranges && sketch_internal.unsettled(r);
+  END IF;
+  RETURN sketch_internal.cover_or_fail(r, ranges, levels, doubted);
+END $$;
+COMMENT ON FUNCTION sketch_internal.cover_for_read IS 'a cover by buckets that are up to date, or an error';
+
 CREATE OR REPLACE FUNCTION sketch_internal.overflows_in(
   r sketch_internal.rollup, level integer, ranges tstzmultirange, filters jsonb[]
 ) RETURNS TABLE (tenant jsonb, runaway text, buckets tstzmultirange) STABLE LANGUAGE plpgsql AS $$
@@ -186,8 +199,8 @@ CREATE OR REPLACE FUNCTION sketch_internal.current_sql(
   r sketch_internal.rollup, ranges tstzmultirange, shape sketch_internal.shape
 ) RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  parts text[] := sketch_internal.piece_parts(r, sketch_internal.cover_or_fail(
-    r, ranges, sketch_internal.levels_dividing(r, shape.width), sketch_internal.noted(r)), shape);
+  parts text[] := sketch_internal.piece_parts(
+    r, sketch_internal.cover_for_read(r, ranges, sketch_internal.levels_dividing(r, shape.width)), shape);
 BEGIN
   IF ranges && sketch_internal.expired(r) THEN
     parts := parts || sketch_internal.source_sql(r, ranges * sketch_internal.expired(r), shape, 'late_rows');

@@ -78,7 +78,8 @@ DECLARE
   l sketch_internal.level := sketch_internal.level_of(r, level);
 BEGIN
   RETURN sketch_internal.buckets_around(
-    sketch_internal.noted(r) + sketch_internal.late_buckets(r), l.width, r.time_zone) * l.kept;
+    sketch_internal.doubted(r, sketch_internal.noted(r)) + sketch_internal.late_buckets(r), l.width, r.time_zone
+  ) * l.kept;
 END $$;
 COMMENT ON FUNCTION sketch_internal.stale_buckets IS 'the buckets of a level that the next refresh will write';
 
@@ -104,6 +105,8 @@ DECLARE
                                 THEN sketch_internal.stale_buckets(r, level) ELSE l.kept END;
 BEGIN
   IF NOT isempty(ranges) THEN
+    -- Under new rules of the zone, what a level keeps can start just before or after a boundary.
+    ranges := sketch_internal.aligned(r, ranges, l.width);
     RETURN QUERY EXECUTE sketch_internal.shown_rows_sql(r, ranges, l.width, NULL, wants_sketches);
   END IF;
 END $$;

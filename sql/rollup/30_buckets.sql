@@ -77,6 +77,7 @@ DECLARE
   has_labels boolean := cardinality(sketch_internal.all_dimensions(r)) > 1;
   overflowing timestamptz[];
 BEGIN
+  PERFORM sketch_internal.require_same_meaning(r) WHERE ranges && sketch_internal.misplaced(r);
   changed := sketch_internal.at_finest_kept(r, l.number, changed);
   WITH built AS (
     SELECT * FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), format(
@@ -100,7 +101,7 @@ BEGIN
     INSERT INTO sketch_internal.bucket SELECT r.id, l.number, starts, ends, version, events, overflows, now()
     FROM written
     ON CONFLICT (rollup_id, level, starts) DO UPDATE
-    SET version = excluded.version, events = excluded.events, overflows = excluded.overflows,
+    SET ends = excluded.ends, version = excluded.version, events = excluded.events, overflows = excluded.overflows,
         built_at = excluded.built_at
   ), corrections AS (
     INSERT INTO sketch_internal.correction SELECT r.id, l.number, starts, version, events_before, events, now()
@@ -143,10 +144,12 @@ CREATE OR REPLACE FUNCTION sketch_internal.rebuild_buckets(
   r sketch_internal.rollup, ranges tstzmultirange, changed tstzmultirange DEFAULT '{}'
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-  level integer;
+  unsettled tstzmultirange := sketch_internal.unsettled(r);
+  l sketch_internal.level;
 BEGIN
-  FOREACH level IN ARRAY sketch_internal.levels_dividing(r, NULL) LOOP
-    PERFORM sketch_internal.rebuild_level(r, level, ranges - sketch_internal.expired(r), changed);
+  FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id ORDER BY number LOOP
+    PERFORM sketch_internal.rebuild_level(r, l.number,
+      ranges - sketch_internal.expired(r) - sketch_internal.buckets_around(unsettled, l.width, r.time_zone), changed);
   END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_internal.rebuild_buckets IS
@@ -186,6 +189,7 @@ DECLARE
   changed tstzmultirange;
   ranges tstzmultirange;
 BEGIN
+  PERFORM sketch_internal.adopt_meaning(r), sketch_internal.require_same_meaning(r);
   SELECT string_agg(format(
     ', level_%s AS (INSERT INTO %s (bucket%s, wide) '
     'SELECT %4$s%3$s, true FROM late WHERE bucket <@ %5$L::tstzmultirange)',
@@ -204,6 +208,8 @@ BEGIN
     PERFORM sketch_internal.store_buckets(r, l.number, ranges,
       sketch_internal.merge_sql(r, ARRAY[sketch_internal.stored_sql(r, l.number, ranges, shape)], shape), changed);
   END LOOP;
+  -- DDL may have committed in between.
+  PERFORM sketch_internal.require_same_meaning(r) WHERE changed IS NOT NULL;
 END $$;
 COMMENT ON FUNCTION sketch_internal.add_late_rows IS
   'merges the rows that were logged behind the horizon into their buckets';

@@ -60,10 +60,11 @@ BEGIN
       INSERT INTO %1$s SELECT lower(rest), upper(rest), is_change FROM taken, unnest(multirange(part) - %4$L) rest)
     SELECT range_agg(part), range_agg(part) FILTER (WHERE is_change) FROM taken $sql$,
     sketch_internal.store(r, 'notes'), starts, ends, batch)) notes(noted tstzmultirange, changed tstzmultirange);
-  PERFORM sketch_internal.forget_notes();
+  PERFORM sketch_internal.forget_notes(), sketch_internal.adopt_meaning(r);
   IF taken.noted IS NOT NULL THEN
     PERFORM sketch_internal.rebuild_buckets(
-      r, taken.noted * batch, coalesce(taken.changed * batch, '{}') - sketch_internal.expired(r));
+      r, sketch_internal.widened(taken.noted * batch, (sketch_internal.meaning_of(r, 'zone', false)).slack),
+      coalesce(taken.changed * batch, '{}') - sketch_internal.expired(r));
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.consume_notes IS 'rebuilds the noted buckets of a range, and removes their notes';
@@ -81,7 +82,11 @@ BEGIN
     RETURN;
   END IF;
   UPDATE sketch_internal.rollup SET is_arriving = false WHERE id = r.id AND is_arriving;
-  IF FOUND AND sketch_internal.arrived_empty(r) THEN
+  IF NOT FOUND THEN
+    RETURN;
+  END IF;
+  PERFORM sketch_internal.record_meaning(r);
+  IF sketch_internal.arrived_empty(r) THEN
     PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'));
     PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format(
       'INSERT INTO %1$s SELECT ''-infinity'' WHERE NOT EXISTS (TABLE %1$s)', sketch_internal.store(r, 'fence')));
@@ -101,6 +106,7 @@ BEGIN
     PERFORM sketch_internal.finish_arrival(r);
     r.is_arriving := false;
   END IF;
+  PERFORM sketch_internal.follow_meaning(r);
   RETURN r;
 END $$;
 COMMENT ON FUNCTION sketch_internal.lock_rollup IS
@@ -115,7 +121,11 @@ DECLARE
     r, sketch_internal.noted(r) * sketch_internal.span(starts, 'infinity'), batch_rows);
 BEGIN
   PERFORM sketch_internal.use_maintenance_memory();
-  IF starts = '-infinity' AND r.horizon > '-infinity' THEN
+  IF starts = '-infinity' AND sketch_internal.changed_meaning(r) IS NOT NULL THEN
+    RAISE WARNING 'rollup "%" leaves its history as it is: %', r.name, sketch_internal.changed_meaning(r)
+      USING ERRCODE = 'object_not_in_prerequisite_state', HINT = sketch_internal.settling_hint(r),
+            DETAIL = 'Until that is settled, late rows wait, and neither the horizon nor retention moves on.';
+  ELSIF starts = '-infinity' AND r.horizon > '-infinity' THEN
     PERFORM sketch_internal.add_late_rows(r);
   END IF;
   PERFORM sketch_internal.consume_notes(r, starts, ends);

@@ -77,6 +77,12 @@ BEGIN
     RAISE reserved_name USING MESSAGE = format('trigger name "%s" is reserved for rollups', replaced.tgname),
       HINT = 'Choose another name: a rollup whose trigger is replaced would go stale.';
   END IF;
+  -- One that was renamed is known only by its absence.
+  PERFORM sketch_internal.keep_triggers(r, tables)
+  FROM sketch_internal.descendants(ARRAY(
+         SELECT tgrelid FROM pg_event_trigger_ddl_commands() JOIN pg_trigger ON oid = objid)::regclass[]) tables,
+       sketch_internal.rollups_over(tables) r
+  WHERE NOT sketch_internal.called_by_extension() AND NOT r.is_arriving;
 END $$;
 COMMENT ON FUNCTION sketch_internal.after_trigger IS 'refuses to replace the trigger of a rollup';
 

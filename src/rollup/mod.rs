@@ -7,3 +7,4 @@ mod layout;
 mod relation;
 mod roles;
 mod time;
+mod zone;
