@@ -39,6 +39,7 @@ DECLARE
   l sketch_internal.level;
   replayed record;
 BEGIN
+  PERFORM sketch_internal.require_same_meaning(r);
   r := sketch_internal.catch_up(r);
   WITH listed AS (
     INSERT INTO sketch_internal.erasure_bucket

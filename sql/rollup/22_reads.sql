@@ -41,8 +41,8 @@ DECLARE
   pieces tstzmultirange[];
 BEGIN
   PERFORM sketch_internal.authorize(r, false), sketch_internal.require_full_reader(r);
-  pieces := sketch_internal.cover_or_fail(r, sketch_internal.asked_range(starts, ends),
-                                          sketch_internal.levels_dividing(r, NULL), sketch_internal.noted(r));
+  pieces := sketch_internal.cover_for_read(r, sketch_internal.asked_range(starts, ends),
+                                           sketch_internal.levels_dividing(r, NULL));
   RETURN QUERY
   SELECT coalesce((sketch_internal.level_of(r, number)).name, 'source'), lower(part), upper(part)
   FROM generate_subscripts(pieces, 1) number, unnest(pieces[number]) part ORDER BY 2;

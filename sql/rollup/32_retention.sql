@@ -66,6 +66,7 @@ BEGIN
       RAISE lock_not_available;
     END IF;
   END LOOP;
+  PERFORM sketch_internal.require_same_meaning(r);
   UPDATE sketch_internal.rollup SET horizon = target, watermark = greatest(watermark, target)
   WHERE id = r.id RETURNING * INTO r;
   RETURN r;
@@ -94,6 +95,7 @@ BEGIN
   IF isempty(dropped) THEN
     RETURN;
   END IF;
+  PERFORM sketch_internal.require_same_meaning(r);
   UPDATE sketch_internal.level SET kept = kept - dropped WHERE rollup_id = r.id AND number = l.number;
   DELETE FROM sketch_internal.bucket
   WHERE rollup_id = r.id AND level = l.number
@@ -109,7 +111,9 @@ CREATE OR REPLACE FUNCTION sketch_internal.apply_retention(r sketch_internal.rol
 DECLARE
   l sketch_internal.level;
 BEGIN
-  IF r.source_retention IS NOT NULL THEN
+  IF sketch_internal.changed_meaning(r) IS NOT NULL THEN
+    RETURN;
+  ELSIF r.source_retention IS NOT NULL THEN
     r := sketch_internal.follow_source_retention(r);
   END IF;
   FOR l IN

@@ -56,6 +56,7 @@ BEGIN
                                        sketch_internal.row_view_of(r, f)::text)
   FROM pg_proc f WHERE oid = (SELECT id FROM unnest(fronts) WHERE kind = 'FUNCTION');
   PERFORM sketch_internal.publish_definition(r.id);
+  PERFORM sketch_internal.record_meaning(r);
   PERFORM sketch_internal.hand_to_owner(r);
   PERFORM sketch_internal.open_level_readers(r);
 END $$;

@@ -216,6 +216,8 @@ sql_function! {
 
     fn forget_notes(_) {
         WATCHES.with_borrow_mut(BTreeMap::clear);
+        // SAFETY: it is called in a transaction. A note may stand for a function that was replaced since that began.
+        unsafe { pg_sys::AcceptInvalidationMessages() };
         Ok(Some(Datum::null()))
     }
 
