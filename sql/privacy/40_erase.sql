@@ -78,6 +78,7 @@ DECLARE
   l sketch_internal.level;
   replayed record;
 BEGIN
+  PERFORM sketch_internal.require_same_meaning(r);
   PERFORM sketch_internal.request_rebuild(r, suspect);
   r := sketch_internal.catch_up(r);
   WITH listed AS (

@@ -54,10 +54,11 @@ BEGIN
       INSERT INTO %1$s SELECT lower(rest), upper(rest), is_change FROM taken, unnest(multirange(part) - %4$L) rest)
     SELECT range_agg(part), range_agg(part) FILTER (WHERE is_change) FROM taken $sql$,
     sketch_internal.store(r, 'notes'), starts, ends, batch)) notes(noted tstzmultirange, changed tstzmultirange);
-  PERFORM sketch_internal.forget_notes();
+  PERFORM sketch_internal.forget_notes(), sketch_internal.adopt_meaning(r);
   IF taken.noted IS NOT NULL THEN
     PERFORM sketch_internal.rebuild_buckets(
-      r, taken.noted * batch, coalesce(taken.changed * batch, '{}') - sketch_internal.expired(r));
+      r, sketch_internal.widened(taken.noted * batch, (sketch_internal.meaning_of(r, 'zone', false)).slack),
+      coalesce(taken.changed * batch, '{}') - sketch_internal.expired(r));
     PERFORM sketch_internal.record_rebuilt_rejects(
       r, taken.noted * batch, taken.noted * batch - sketch_internal.expired(r));
   END IF;
@@ -85,6 +86,7 @@ BEGIN
       'INSERT INTO %1$s SELECT ''-infinity'' WHERE NOT EXISTS (TABLE %1$s)', sketch_internal.store(r, 'fence')));
   END IF;
   UPDATE sketch_internal.rollup SET is_arriving = false, awaited_rows = NULL WHERE id = r.id;
+  PERFORM sketch_internal.record_meaning(r);
 END $$;
 COMMENT ON FUNCTION sketch_internal.finish_arrival IS
   'once a restore has brought all that it will, makes the rollup one like any other';
@@ -102,6 +104,7 @@ BEGIN
     PERFORM sketch_internal.finish_arrival(r);
     r.is_arriving := false;
   END IF;
+  PERFORM sketch_internal.follow_meaning(r);
   RETURN r;
 END $$;
 COMMENT ON FUNCTION sketch_internal.lock_rollup IS
@@ -116,7 +119,11 @@ DECLARE
     r, sketch_internal.noted(r) * sketch_internal.span(starts, 'infinity'), batch_rows);
 BEGIN
   PERFORM sketch_internal.use_maintenance_memory();
-  IF starts = '-infinity' AND r.horizon > '-infinity' THEN
+  IF starts = '-infinity' AND sketch_internal.changed_meaning(r) IS NOT NULL THEN
+    RAISE WARNING 'rollup "%" leaves its history as it is: %', r.name, sketch_internal.changed_meaning(r)
+      USING ERRCODE = 'object_not_in_prerequisite_state', HINT = sketch_internal.settling_hint(r),
+            DETAIL = 'Until that is settled, late rows wait, and neither the horizon nor retention moves on.';
+  ELSIF starts = '-infinity' AND r.horizon > '-infinity' THEN
     PERFORM sketch_internal.add_late_rows(r);
   END IF;
   PERFORM sketch_internal.consume_notes(r, starts, ends);

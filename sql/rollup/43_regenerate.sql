@@ -89,6 +89,7 @@ BEGIN
                          OR oid IN (SELECT id FROM unnest(fronts) WHERE kind = 'VIEW' AND level IS NULL));
   PERFORM sketch_internal.publish_definition(r.id), sketch_internal.create_grants_table(r);
   PERFORM sketch_internal.guard_tables(r);
+  PERFORM sketch_internal.record_meaning(r);
   PERFORM sketch_internal.hand_to_owner(r);
   PERFORM sketch_internal.hide_statistics(identity::regclass) FROM sketch_internal.stored_parts(r.id)
   WHERE kind = 'TABLE';

@@ -11,3 +11,4 @@ mod layout;
 mod relation;
 mod roles;
 mod time;
+mod zone;
