@@ -116,7 +116,7 @@ def test_writes_before_during_and_after_expire_are_each_counted_once(db, pool):
     add(during, "2024-03-02", 5001)
     slow.run("BEGIN")
     add(slow, "2024-03-02", 5002)
-    during.fails("55000", "UPDATE events SET user_id = 1 WHERE user_id = 5001")
+    during.run("UPDATE events SET user_id = 1 WHERE user_id = 5001")
     add(before, "2024-03-03", 5003)
     check(impatient(db))
     before.run("COMMIT")

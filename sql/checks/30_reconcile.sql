@@ -202,17 +202,20 @@ BEGIN
       ELSIF EXISTS (SELECT FROM sketch_internal.sample_buckets(r, default_sample) s,
                       sketch_internal.check_buckets(r, s.level, s.ranges, now()) f
                         WHERE f.verdict IN ('mismatch', 'outlier')) THEN
+        PERFORM sketch_internal.watch(r.id);
         RETURN false;
       END IF;
-    EXCEPTION WHEN lock_not_available THEN
-      RAISE;
-    WHEN OTHERS THEN
+    EXCEPTION WHEN OTHERS THEN
+      IF sketch_internal.may_pass(SQLSTATE) THEN RAISE; END IF;
       RAISE WARNING 'could not check rollup "%": SQLSTATE %', r.name, SQLSTATE
         USING HINT = format('Its owner sees the cause by calling sketch.reconcile(%L).', r.name);
       RETURN false;
     END;
   END IF;
-  RETURN sketch_internal.problem(r) IS NULL;
+  IF sketch_internal.problem(r) IS NOT NULL THEN
+    RETURN false;
+  END IF;
+  RETURN NOT EXISTS (SELECT FROM sketch_internal.open_rejects(r));
 END $$;
 COMMENT ON FUNCTION sketch.is_healthy IS
   'whether nothing is known to be wrong with a rollup; it first checks a sample if none is within max_age';

@@ -69,6 +69,11 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.keep_again IS
   'has each level keep the buckets around a range that is about to be rebuilt, as far as its retention would';
 
+CREATE OR REPLACE FUNCTION sketch_internal.forget_deleted_rows(rollup_id integer, starts timestamptz, ends timestamptz)
+  RETURNS void STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_forget_deleted_rows';
+COMMENT ON FUNCTION sketch_internal.forget_deleted_rows IS
+  'tells the triggers that the rows of a range which this transaction has deleted are no longer counted';
+
 CREATE OR REPLACE FUNCTION sketch_internal.rebuild_history(r sketch_internal.rollup, ranges tstzmultirange) RETURNS void
   LANGUAGE plpgsql AS $$
 DECLARE
@@ -91,6 +96,8 @@ BEGIN
   END LOOP;
   PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format('DELETE FROM %s WHERE %s',
     sketch_internal.level_table(r, 1), sketch_internal.ranges_sql('bucket', ranges - finest.kept)));
+  PERFORM sketch_internal.record_rebuilt_rejects(r, ranges, ranges);
+  DELETE FROM sketch_internal.late_change WHERE rollup_id = r.id AND starts <@ ranges;
 END $$;
 COMMENT ON FUNCTION sketch_internal.rebuild_history IS
   'replaces the buckets of some expired times, and their pending late rows, by what the source has';
@@ -182,6 +189,7 @@ BEGIN
   PERFORM sketch_internal.recheck(r, m.level, m.buckets) FROM (
     SELECT o.level, range_agg(tstzrange(o.starts, o.ends)) FROM sketch_internal.open_mismatches(r) o
     WHERE tstzrange(o.starts, o.ends) && ranges GROUP BY 1) m(level, buckets);
+  PERFORM sketch_internal.forget_deleted_rows(r.id, lower(behind), upper(behind));
 END $$;
 COMMENT ON FUNCTION sketch.rebuild IS
   'builds the buckets of a range again from the source; behind the horizon, only if that still has every row';

@@ -92,9 +92,8 @@ BEGIN
         PERFORM sketch_internal.raise_barrier(r.id);
       END IF;
       RETURN NULL;
-    EXCEPTION WHEN lock_not_available THEN
-      RAISE;
-    WHEN OTHERS THEN
+    EXCEPTION WHEN OTHERS THEN
+      IF sketch_internal.may_pass(SQLSTATE) THEN RAISE; END IF;
       problem := SQLERRM;
     END;
   END LOOP;
@@ -188,9 +187,8 @@ BEGIN
       r := sketch_internal.catch_up(r);
       PERFORM sketch_internal.recheck_levels(r, wrong);
     END IF;
-  EXCEPTION WHEN lock_not_available THEN
-    RAISE;
-  WHEN OTHERS THEN
+  EXCEPTION WHEN OTHERS THEN
+    IF sketch_internal.may_pass(SQLSTATE) THEN RAISE; END IF;
     -- To mend the known ones alone would make the rollup look healthy.
     RAISE WARNING 'could not check and rebuild rollup "%", so its mismatches stay: %', r.name, SQLERRM;
     RETURN;
@@ -203,9 +201,8 @@ BEGIN
           THEN 'a row of a finer bucket is damaged'
         WHEN NOT sketch_internal.mend_mismatch(r, m.level, m.starts)
           THEN 'the raw rows have expired, or it still differs from them' END;
-    EXCEPTION WHEN lock_not_available THEN
-      RAISE;
-    WHEN OTHERS THEN
+    EXCEPTION WHEN OTHERS THEN
+      IF sketch_internal.may_pass(SQLSTATE) THEN RAISE; END IF;
       problem := SQLERRM;
     END;
     IF problem IS NOT NULL THEN

@@ -83,9 +83,8 @@ BEGIN
   UPDATE sketch_internal.damage SET row_id = d.row_id, row_version = d.row_version
   WHERE relation = d.relation AND row_id = taken.row_id AND key = d.key AND closed_at IS NULL AND id <> d.id;
   RETURN NULL;
-EXCEPTION WHEN lock_not_available THEN
-  RAISE;
-WHEN OTHERS THEN
+EXCEPTION WHEN OTHERS THEN
+  IF sketch_internal.may_pass(SQLSTATE) THEN RAISE; END IF;
   GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL;
   RETURN concat_ws(': ', SQLERRM, nullif(detail, ''));
 END $$;
@@ -99,9 +98,8 @@ BEGIN
     RETURN (SELECT 'the new index does not verify: ' || detail FROM @extschema@.bloom_filter_verify(filter) LIMIT 1);
   END IF;
   RETURN NULL;
-EXCEPTION WHEN lock_not_available THEN
-  RAISE;
-WHEN OTHERS THEN
+EXCEPTION WHEN OTHERS THEN
+  IF sketch_internal.may_pass(SQLSTATE) THEN RAISE; END IF;
   RETURN SQLERRM;
 END $$;
 COMMENT ON FUNCTION sketch_internal.mend_index IS 'rebuilds a damaged index, or returns the problem that stopped it';

@@ -149,9 +149,8 @@ BEGIN
       rows_left := (SELECT kept FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
         'SELECT count(*) FROM ONLY %s WHERE %s', relation, sketch_internal.is_subject_sql(s, '(' || s.formula || ')')
       )) counted(kept bigint));
-    EXCEPTION WHEN lock_not_available THEN
-      RAISE;
-    WHEN OTHERS THEN
+    EXCEPTION WHEN OTHERS THEN
+      IF sketch_internal.may_pass(SQLSTATE) THEN RAISE; END IF;
       -- It has other columns or another owner by now, and so rules no one out.
       rows_left := 1;
     END;

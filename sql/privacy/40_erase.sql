@@ -223,6 +223,8 @@ BEGIN
       AND relation <> ALL (array_remove(sketch_internal.descendants(ARRAY[named.source]), named.source))
     GROUP BY relation ORDER BY relation) kept;
 
+  -- An error's message can quote a row.
+  DELETE FROM sketch_internal.refresh_failure WHERE rollup_id IN (SELECT id FROM unnest(related));
   INSERT INTO sketch_internal.erasure OVERRIDING SYSTEM VALUE SELECT (e).*;
   IF e.rows_left + e.buckets_left + e.ledger_entries > 0 THEN
     RAISE WARNING 'erasure % is incomplete: % rows, % buckets and % ledger entries may still hold the subject',

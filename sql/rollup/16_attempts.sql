@@ -54,3 +54,8 @@ CREATE OR REPLACE FUNCTION sketch_internal.is_careful() RETURNS boolean
   LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_is_careful';
 COMMENT ON FUNCTION sketch_internal.is_careful IS
   'has the running call repeated if a row may have made it fail, and says whether it has';
+
+CREATE OR REPLACE FUNCTION sketch_internal.may_pass(sqlstate text) RETURNS boolean
+  STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_may_pass';
+COMMENT ON FUNCTION sketch_internal.may_pass IS
+  'whether another attempt may get past an error, which a handler must then raise again';

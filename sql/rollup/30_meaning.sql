@@ -61,6 +61,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.note_redefinition(r sketch_internal.r
   LANGUAGE plpgsql AS $$
 BEGIN
   PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'));
+  PERFORM sketch_internal.raise_barrier(r.id);
 END $$;
 COMMENT ON FUNCTION sketch_internal.note_redefinition IS 'notes that any row may now count differently';
 

@@ -259,6 +259,7 @@ EXCEPTION WHEN lock_not_available THEN
     r.name USING HINT = 'The next refresh tries again; sketch.expire waits for them.';
   RETURN r;
 WHEN OTHERS THEN
+  IF sketch_internal.may_pass(SQLSTATE) THEN RAISE; END IF;
   -- A broken rollup must not stop the refreshes of its family.
   RAISE WARNING 'the horizon of rollup "%" stays where it is, because a rollup of the same rows cannot follow: %',
     r.name, SQLERRM USING HINT = 'See problem in sketch.rollups. The next refresh tries again.';

@@ -3,8 +3,10 @@
 CREATE OR REPLACE FUNCTION sketch_internal.discard_late_sql(r sketch_internal.rollup, ranges tstzmultirange)
   RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN format('discarded AS (DELETE FROM %s WHERE %s)',
-                sketch_internal.store(r, 'late_rows'), sketch_internal.times_in_sql(r, ranges));
+  RETURN format(
+    'discarded AS (DELETE FROM %s WHERE %s), unlisted AS (DELETE FROM %s WHERE ctid IN (SELECT ctid FROM %s))',
+    sketch_internal.store(r, 'late_rows'), sketch_internal.times_in_sql(r, ranges),
+    sketch_internal.store(r, 'changed'), sketch_internal.changes_sql(r, ranges));
 END $$;
 COMMENT ON FUNCTION sketch_internal.discard_late_sql IS
   'WITH queries that forget the pending late rows of some times, for a statement that reads those from the source';
@@ -83,7 +85,7 @@ BEGIN
   PERFORM sketch_internal.execute_as(owner,
     format('UPDATE %s SET horizon = %L', sketch_internal.store(r, 'fence'), r.horizon)), sketch_internal.forget_notes();
   IF r.time_type = 'timestamptz'::regtype AND NOT isempty(passed) THEN
-    PERFORM sketch_internal.await_writers(sketch_internal.store(r, 'notes')::regclass);
+    PERFORM sketch_internal.outwait_writers(sketch_internal.store(r, 'notes')::regclass, is_patient => true);
     PERFORM sketch_internal.read_source_once(r, format('WITH %s INSERT INTO %s SELECT * FROM %s WHERE %s',
       sketch_internal.discard_late_sql(r, passed), sketch_internal.store(r, 'late'),
       sketch_internal.store(r, 'columns') || ' counted("time of the row")',

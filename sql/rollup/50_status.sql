@@ -56,9 +56,8 @@ BEGIN
            (extract(epoch FROM upper(part)) - extract(epoch FROM lower(part)))
            / (sketch_internal.months_of(width) * average_month + sketch_internal.seconds_of(width)))))
   INTO oldest_pending, pending_buckets FROM unnest(pending) part WHERE isfinite(lower(part)) AND isfinite(upper(part));
-EXCEPTION WHEN lock_not_available THEN
-  RAISE;
-WHEN OTHERS THEN
+EXCEPTION WHEN OTHERS THEN
+  IF sketch_internal.may_pass(SQLSTATE) THEN RAISE; END IF;
   error_code := SQLSTATE;
 END $$;
 COMMENT ON FUNCTION sketch_internal.inspect IS
@@ -80,6 +79,12 @@ BEGIN
     RETURN sketch_internal.advice(r, 'Its source has become a TimescaleDB hypertable:', 'drop_rollup');
   ELSIF EXISTS (SELECT FROM sketch_internal.damage WHERE rollup_id = r.id AND closed_at IS NULL) THEN
     RETURN sketch_internal.advice(r, 'Some of its values are in sketch.quarantine:', 'repair');
+  ELSIF sketch_internal.changed_meaning(r) IS NOT NULL THEN
+    RETURN sketch_internal.advice(
+      r, 'Something that its history depends on has changed. Undo that, rebuild, or', 'accept_history');
+  ELSIF EXISTS (SELECT FROM sketch_internal.bad_rows(
+          r, sketch_internal.doubted_times(r, sketch_internal.span('-infinity', 'infinity')), most => 1)) THEN
+    RETURN sketch_internal.advice(r, 'It cannot count the rows in sketch.rejects. Fix them, or', 'dismiss_rejects');
   END IF;
   SELECT error_code INTO cause FROM sketch_internal.refresh_failure WHERE rollup_id = r.id;
   IF FOUND THEN
@@ -97,9 +102,8 @@ BEGIN
         THEN sketch_internal.advice(r, 'Some estimates are further off than chance allows:', 'rotate_key') END
     FROM sketch_internal.bucket_check c JOIN sketch_internal.level l ON (l.rollup_id, l.number) = (r.id, c.level)
     WHERE c.rollup_id = r.id AND (c.is_mismatch OR c.has_outlier) AND c.starts <@ l.kept);
-EXCEPTION WHEN lock_not_available THEN
-  RAISE;
-WHEN OTHERS THEN
+EXCEPTION WHEN OTHERS THEN
+  IF sketch_internal.may_pass(SQLSTATE) THEN RAISE; END IF;
   RETURN sketch_internal.advice(r, format('Checking it fails with SQLSTATE %s. To see why,', SQLSTATE), 'refresh');
 END $$;
 COMMENT ON FUNCTION sketch_internal.problem IS

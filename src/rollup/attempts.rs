@@ -36,6 +36,10 @@ impl Attempt {
         self.began.map_or(Duration::ZERO, |began| began.elapsed())
     }
 
+    fn should_look_closer(&self, code: i32) -> bool {
+        self.evaluates && !self.is_careful && is_about_a_row(code)
+    }
+
     fn may_wait(&self) -> bool {
         self.patience == 0 || self.waited().as_millis() < self.patience as u128
     }
@@ -85,7 +89,7 @@ fn needs_new_snapshot() -> bool {
 fn can_get_past(code: i32) -> bool {
     let is_lock = [ERRCODE_LOCK_NOT_AVAILABLE, ERRCODE_T_R_DEADLOCK_DETECTED].contains(&PgSqlErrorCode::from(code));
     let (waits, looks_closer) = ATTEMPT.with_borrow_mut(|attempt| {
-        let looks_closer = attempt.evaluates && !attempt.is_careful && is_about_a_row(code);
+        let looks_closer = attempt.should_look_closer(code);
         attempt.is_careful |= looks_closer;
         (is_lock && attempt.gives_way && attempt.may_wait(), looks_closer)
     });
@@ -206,6 +210,12 @@ sql_function! {
 
     fn may_wait(_) {
         Ok(Some(ATTEMPT.with_borrow(Attempt::may_wait).into()))
+    }
+
+    fn may_pass(_, sqlstate: &[u8]) {
+        let code = sqlstate.iter().rev().fold(0, |code, byte| code << 6 | i32::from(byte.wrapping_sub(b'0') & 0x3f));
+        let is_lock = code == ERRCODE_LOCK_NOT_AVAILABLE as i32;
+        Ok(Some((is_lock || ATTEMPT.with_borrow(|attempt| attempt.should_look_closer(code))).into()))
     }
 
     fn watch(_, rollup: i32) {

@@ -117,7 +117,7 @@ impl Recorder<'_> {
     /// This transaction has deleted the row.
     unsafe fn deleted(&mut self, row: Tuple) {
         if let Some(moment) = self.touch(row) {
-            self.late().deleted(row);
+            self.late().deleted(row, moment);
             // SAFETY: by this function's contract.
             unsafe { self.late().keep_if_leaving(row, moment) };
         }
@@ -141,8 +141,8 @@ impl Recorder<'_> {
             if seen > most {
                 journal::with(self.layout.rollup, journal::Journal::lose_sight);
                 return ControlFlow::Break(());
-            } else if self.touch(row).is_some() {
-                self.late().deleted(row);
+            } else if let Some(moment) = self.touch(row) {
+                self.late().deleted(row, moment);
             }
             ControlFlow::Continue(())
         });

@@ -43,6 +43,8 @@ struct Twins {
 #[derive(Default)]
 pub struct Journal {
     deleted: Vec<Print>,
+    /// The earliest and the latest of their times.
+    deleted_times: Option<(i64, i64)>,
     inserted: Vec<Inserted>,
     /// Inserted rows that were taken out of the late log again, because their twins were deleted after them.
     withdrawn: Vec<usize>,
@@ -132,7 +134,9 @@ impl Journal {
 
     /// Gives the entry of the late log that this row's twin no longer needs. A row that the transaction wrote itself
     /// has none: it was a late event, and is now being purged.
-    pub fn delete(&mut self, print: Print, is_own: bool) -> Option<ItemPointerData> {
+    pub fn delete(&mut self, print: Print, moment: i64, is_own: bool) -> Option<ItemPointerData> {
+        let (first, last) = self.deleted_times.unwrap_or((moment, moment));
+        self.deleted_times = Some((first.min(moment), last.max(moment)));
         if self.deleted.len() >= MAX_ROWS {
             self.lose_sight();
             return None;
@@ -220,8 +224,16 @@ unsafe extern "C-unwind" fn on_subtransaction(
 }
 
 sql_function! {
-    fn forget_deleted_rows(_, rollup: i32) {
-        with(rollup, |journal| *journal = Journal::default());
+    fn forget_deleted_rows(_, rollup: i32, starts: i64, ends: i64) {
+        with(rollup, |journal| match journal.deleted_times {
+            Some((first, last)) if last < starts || first >= ends => {}
+            // Some of them have lost their counts and some have not.
+            Some((first, last)) if first < starts || last >= ends => {
+                *journal = Journal::default();
+                journal.lose_sight();
+            }
+            _ => *journal = Journal { blind_since: journal.blind_since, ..Journal::default() },
+        });
         note_refresh();
         Ok(Some(pg_sys::Datum::null()))
     }
