@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from harness import Installation
@@ -44,3 +46,13 @@ def new_cluster(installation, cluster):
 def icu(db):
     if not db.value("SELECT EXISTS (SELECT FROM pg_collation WHERE collprovider = 'i' AND collname = 'und-x-icu')"):
         pytest.skip("this PostgreSQL was built without ICU")
+
+
+@pytest.fixture
+def pool(db):
+    """Threads for calls that wait. If the test fails, its connections are ended so that they stop waiting."""
+    with ThreadPoolExecutor(40) as pool:
+        yield pool
+        server = db.cluster.connect()
+        server.run("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = %s", [db.name])
+        server.close()

@@ -2,6 +2,8 @@
 
 import json
 
+from harness import wait_until
+
 START = "2024-03-01 00:00+00"
 COLUMNS = "at timestamptz, tenant int, region text, user_id bigint, amount numeric, note text"
 
@@ -87,7 +89,7 @@ def check_range(db, starts, ends, truth="events"):
     rows = f"{truth} WHERE at >= '{starts}' AND at < '{ends}' AND isfinite(at)"
     assert_same(
         db,
-        f"SELECT * FROM visits_between('{starts}', '{ends}')",
+        f"SELECT tenant, region, user_id, amount, events FROM visits_between('{starts}', '{ends}')",
         f"SELECT tenant, region, hll_add_agg(user_id, 14), sum(amount), count(*) FROM {rows} GROUP BY 1, 2",
     )
     assert_same(
@@ -139,3 +141,19 @@ def ready(db, partitioned=False, **options):
     create_rollup(db, **options)
     refresh(db)
     return db
+
+
+def impatient(db):
+    """A connection for which any wait on a lock is an error."""
+    session = db.connect()
+    session.run("SET lock_timeout = '1ms'")
+    return session
+
+
+def start_blocked(db, pool, sql):
+    session = db.connect()
+    pid = session.connection.info.backend_pid
+    running = pool.submit(session.run, sql)
+    wait_until(lambda: running.done() or db.value("SELECT pg_blocking_pids(%s) <> '{}'", [pid]))
+    assert not running.done(), running.exception()
+    return running

@@ -308,9 +308,11 @@ def test_with_data_checksums_a_level_is_rebuilt_in_a_new_file(installation, new_
     reader.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
     db.run("CALL sketch.repair('visits')")
     assert fates(db) == [("repaired", None)] * 2
+    # The new file holds whatever was written after that snapshot.
+    reader.fails("40001", "SELECT sketch.count_distinct('visits', 'user_id')")
+    reader.run("ROLLBACK")
     assert rollups.count(reader, "2024-03-02", "2024-03-20") == whole
     rollups.check(reader)
-    reader.run("COMMIT")
     cluster.kill()
     cluster.start()
     rollups.check(cluster.connect(db.name))

@@ -1,6 +1,7 @@
 """psycopg and JDBC, in text and binary mode, as a role that can only read, on a primary and on a standby."""
 
 import os
+import re
 import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
@@ -176,7 +177,7 @@ def test_a_dashboard_reads_only_the_days_that_it_asks_for(servers):
     query = "SELECT hll_estimate_agg(user_id) FROM visits_1_day_sketches WHERE bucket = '2024-03-20 00:00+00'"
     (live,) = (node for node in reader.plan(query, "ANALYZE").split("->") if "Function Scan on read_level" in node)
     unrefreshed = db.value("SELECT count(*) FROM visits_1_day WHERE bucket = '2024-03-05 00:00+00'")
-    assert f"Rows Removed by Filter: {unrefreshed}\n" in live
+    assert re.search(rf" rows={unrefreshed}(\.00)? loops=1\)", live)
 
 
 def test_psql_shows_the_comments(servers):

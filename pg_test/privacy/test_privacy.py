@@ -184,8 +184,8 @@ def test_an_error_quotes_no_row_to_a_reader(owner, bi, is_late):
         owner.run("SELECT sketch.expire('visits', '2024-03-20')")
     owner.run("INSERT INTO events (at, note) VALUES ('2024-03-05', 'secret')")
     for read in [*NUMBERS, *SKETCHES, "SELECT sketch.top_values('visits', 'region')"]:
-        owner.fails("22P02", read, says="secret")
-        assert "secret" not in bi.fails("22P02", read, says="owner")
+        owner.fails("22000", read, says="secret")
+        assert "secret" not in bi.fails("22000", read, says="sketch.rejects")
     bi.fails("22P02", """SELECT visits_between(filter => '{"tenant": "seven"}')""", says='"seven"')
 
 

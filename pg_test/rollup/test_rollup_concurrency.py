@@ -1,48 +1,20 @@
-"""Interleavings that could lose a row or count it twice, and seeded workloads against exact SQL."""
-
-import random
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime, timedelta
+"""Interleavings that could lose a row or count it twice."""
 
 import pytest
 
-from harness import wait_until
 from rollup_support import (
     add,
     check,
     check_before_and_after_refresh,
-    check_level,
-    check_range,
     create_partitioned_events,
     create_rollup,
     fill,
+    impatient,
     ready,
     refresh,
+    start_blocked,
     status,
 )
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor() as pool:
-        yield pool
-
-
-def impatient(db):
-    """A connection for which any wait on a lock is an error."""
-    session = db.connect()
-    session.run("SET lock_timeout = '1ms'")
-    return session
-
-
-def start_blocked(db, pool, sql):
-    session = db.connect()
-    pid = session.connection.info.backend_pid
-    running = pool.submit(session.run, sql)
-    wait_until(lambda: running.done() or db.value("SELECT pg_blocking_pids(%s) <> '{}'", [pid]))
-    assert not running.done(), running.exception()
-    return running
 
 
 @pytest.mark.parametrize("prepared", [False, True])
@@ -159,83 +131,3 @@ def test_a_drop_sees_the_rows_of_a_writer_that_it_waited_for(db, pool):
     dropping = start_blocked(db, pool, "DROP TABLE april")
     writer.run("COMMIT")
     assert dropping.exception().sqlstate == "2BP01"
-
-
-def moment(rng, days=61):
-    return datetime(2024, 3, 1, tzinfo=UTC) + timedelta(minutes=rng.randrange(days * 1440))
-
-
-def insert_into_both(db, rng):
-    db.run(
-        """WITH new AS (INSERT INTO events SELECT %s + n * interval '1 second', %s, %s, %s + n, n
-            FROM generate_series(0, %s) n
-                        RETURNING *) INSERT INTO history TABLE new""",
-        [moment(rng), rng.choice([1, 2, None]), rng.choice([*"abcde", None]), rng.randrange(400), rng.randrange(9)],
-    )
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_random_workload_always_matches_exact_sql(db, seed):
-    """`history` gets every change, except the removal of expired rows."""
-    rng, zone = random.Random(seed), ["UTC", "America/New_York", "Asia/Kolkata"][seed]
-    ready(db, partitioned=True, time_zone=zone).run("CREATE TABLE history AS TABLE events")
-    horizon = datetime(2024, 3, 1, tzinfo=UTC)
-    for step in range(60):
-        ahead = f"at >= '{horizon}' AND user_id % 50 = {rng.randrange(50)}"
-        action = rng.choice(["insert"] * 4 + ["update", "delete", "purge", "truncate", "refresh", "expire", "undo"])
-        if action == "insert":
-            insert_into_both(db, rng)
-        elif action == "update":
-            change = f"at = '{moment(rng)}', tenant = {rng.randrange(3)}, amount = amount + 1"
-            db.run(f"UPDATE events SET {change} WHERE {ahead}; UPDATE history SET {change} WHERE {ahead}")
-        elif action == "delete":
-            db.run(f"DELETE FROM events WHERE {ahead}; DELETE FROM history WHERE {ahead}")
-        elif action == "purge":
-            db.run(f"DELETE FROM events WHERE at < '{horizon}' AND user_id % 2 = {step % 2}")
-        elif action == "truncate":
-            db.run(
-                f"TRUNCATE march_1; DELETE FROM history WHERE tenant = 1 AND at >= '{horizon}' AND at < '2024-04-01'"
-            )
-        elif action == "refresh":
-            refresh(db, batch_rows=rng.choice([20, 1000]))
-        elif action == "expire":
-            horizon = db.value("SELECT sketch.expire('visits', %s)", [horizon + timedelta(hours=rng.randrange(150))])
-        else:
-            db.run("BEGIN")
-            insert_into_both(db, rng)
-            db.run("CALL sketch.refresh(); ROLLBACK")
-        starts = db.value("SELECT date_trunc('hour', %s, %s)", [moment(rng), zone])
-        check_range(db, starts, max(starts, horizon, moment(rng)), "history")
-        check_level(db, rng.choice(["day", "week", "month"]), "history", zone)
-    check_before_and_after_refresh(db, truth="history", zone=zone)
-
-
-def test_writers_refreshes_expiry_and_readers_all_at_once(db, pool):
-    ready(db, partitioned=True).run("CREATE TABLE history AS TABLE events")
-    stop = threading.Event()
-
-    def write(session, rng):
-        while not stop.wait(0.01):
-            session.run("BEGIN")
-            insert_into_both(session, rng)
-            stop.wait(rng.random() / 50)
-            session.run(rng.choice(["COMMIT"] * 4 + ["ROLLBACK"]))
-
-    def keep_refreshing(session):
-        while not stop.wait(0.05):
-            refresh(session, batch_rows=50)
-
-    workers = [pool.submit(write, db.connect(), random.Random(seed)) for seed in range(3)]
-    workers += [pool.submit(keep_refreshing, db.connect()) for _ in range(2)]
-    try:
-        for day in range(4, 60, 5):
-            horizon = db.value(
-                "SELECT sketch.expire('visits', timestamptz '2024-03-01' + %s * interval '1 day')", [day]
-            )
-            db.run("DELETE FROM events WHERE at < %s", [horizon])
-            check(db, truth="history", units=["week"])
-    finally:
-        stop.set()
-    for worker in workers:
-        worker.result()
-    check_before_and_after_refresh(db, truth="history")

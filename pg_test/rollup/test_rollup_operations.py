@@ -134,10 +134,11 @@ def test_refresh_reports_each_batch(db):
 
 def test_a_broken_rollup_holds_up_no_other(db):
     create_events(db)
-    create_rollup(db, name="broken", expressions={"amount": "amount / tenant"})
+    db.run("CREATE FUNCTION lost(numeric) RETURNS numeric IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN gone($1); END'")
+    create_rollup(db, name="broken", expressions={"amount": "lost(amount)"})
     create_rollup(db)
     fill(db)
-    db.fails("22012", "CALL sketch.refresh()", says="{broken}")
+    db.fails("42883", "CALL sketch.refresh()", says="{broken}")
     assert status(db, "pending_buckets") == 0
 
 

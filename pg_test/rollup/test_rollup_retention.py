@@ -151,8 +151,12 @@ def test_attached_rows_behind_the_horizon_are_added_but_never_twice(db):
 def test_counted_columns_cannot_be_updated_behind_the_horizon(db):
     expire(ready(db, partitioned=True), "2024-03-20")
     db.run("UPDATE events SET note = 'fine'")
-    for change in ["amount = amount + 1", "tenant = 2", "at = at + '35 days'"]:
-        db.fails("55000", f"UPDATE events SET {change} WHERE tenant = 1 AND at < '2024-03-02'", says="march_1")
+    for change, table in [
+        ("amount = amount + 1", "march_1"),
+        ("tenant = 2", "march_rest"),
+        ("at = at + '35 days'", "april"),
+    ]:
+        db.fails("55000", f"UPDATE events SET {change} WHERE tenant = 1 AND at < '2024-03-02'", says=table)
     for table in ["events", "history"]:
         db.run(f"UPDATE {table} SET at = at - interval '30 days' WHERE at::date = '2024-04-05'")
     check_before_and_after_refresh(db, truth="history")

@@ -101,7 +101,8 @@ BEGIN
     INSERT INTO sketch_internal.source_tree VALUES (rollup_id);
     -- Dumps of 0.1.0 list the members here.
     PERFORM sketch_internal.enter_member(rollup_id, name, list = 'departed')
-    FROM unnest('{members,departed}'::text[]) list, json_array_elements_text(NEW.entry -> list) name;
+    FROM unnest('{members,departed}'::text[]) list, json_array_elements_text(NEW.entry -> list) name
+    WHERE NEW.entry -> 'dropped' IS NULL;
     PERFORM sketch_internal.adapt_arrival(rollup_id, NEW.pg_sketch_version);
   ELSE
     PERFORM sketch_internal.enter_row(target, NEW.entry);

@@ -256,8 +256,17 @@ COMMENT ON FUNCTION sketch_internal.aggregate_sql IS 'a query that aggregates th
 CREATE OR REPLACE FUNCTION sketch_internal.source_sql(
   r sketch_internal.rollup, ranges tstzmultirange, shape sketch_internal.shape, part text DEFAULT 'rows'
 ) RETURNS text STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  query text := sketch_internal.aggregate_sql(r, shape, sketch_internal.rows_sql(r, ranges, shape.filters, part));
 BEGIN
-  RETURN sketch_internal.aggregate_sql(r, shape, sketch_internal.rows_sql(r, ranges, shape.filters, part));
+  -- A refresh will leave out a row on which any expression raises, so it must raise here too.
+  RETURN concat(query, (
+    SELECT CASE WHEN query LIKE '%HAVING count(*) > 0' THEN ' AND ' ELSE ' HAVING ' END
+           || string_agg(format('count(%s) >= 0', name), ' AND ')
+    FROM (SELECT 'd' || number FROM sketch_internal.dimension
+          WHERE rollup_id = r.id AND expression IS NOT NULL AND number <> ALL (shape.dimensions)
+          UNION ALL SELECT 'm' || number FROM sketch_internal.measure
+          WHERE rollup_id = r.id AND expression IS NOT NULL AND number <> ALL (shape.measures)) unasked(name)));
 END $$;
 COMMENT ON FUNCTION sketch_internal.source_sql IS 'a query that aggregates the raw rows of a set of times';
 

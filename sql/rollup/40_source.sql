@@ -96,7 +96,10 @@ BEGIN
   LOOP
     EXECUTE format('CREATE OR REPLACE TRIGGER %I %s ON %s FOR EACH %s %s', t.name, t.events, t.member, t.scope, call);
     -- Citus will not move a table with such a trigger into shards, where the rollup would miss its writes.
-    EXECUTE format('ALTER TRIGGER %I ON %s DEPENDS ON EXTENSION pg_sketch', t.name, t.member);
+    -- This locks the extension, so new partitions are spared it. Citus takes none of those without its parent.
+    IF t.member = r.source THEN
+      EXECUTE format('ALTER TRIGGER %I ON %s DEPENDS ON EXTENSION pg_sketch', t.name, t.member);
+    END IF;
   END LOOP;
   PERFORM sketch_internal.enable_triggers(r, relations);
 END $$;

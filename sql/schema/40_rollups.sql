@@ -108,6 +108,9 @@ COMMENT ON TABLE sketch_internal.correction IS 'each change to a final bucket, a
 
 CREATE TABLE sketch_internal.source_tree (
   rollup_id integer PRIMARY KEY,
+  -- Only the update from 0.1.0 fills these, which DDL that waits behind it goes on to read.
+  members   regclass[] NOT NULL DEFAULT '{}',
+  departed  regclass[] NOT NULL DEFAULT '{}',
   -- The kinds of part that a backend has dropped as a restore does, each after its process id.
   dropped   text[] NOT NULL DEFAULT '{}'
 );

@@ -18,3 +18,5 @@ mod spool;
 mod storage;
 mod sys;
 mod watch;
+
+pub use lookup::snapshot;

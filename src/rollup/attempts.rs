@@ -3,6 +3,7 @@
 
 use super::inputs::is_about_a_row;
 use super::relation::{find_relation, open_checked};
+use crate::filter::snapshot;
 use crate::pg::attempt::{Subtransaction, catch};
 use crate::pg::call::Word;
 use crate::pg::error::{guard, raise_with};
@@ -71,18 +72,24 @@ fn refuse_overtaken() -> ! {
     )
 }
 
-/// Whether the attempt that has just ended well must be made again under a new snapshot.
-fn needs_new_snapshot() -> bool {
+/// Whether the attempt that has just ended well must be made again under a later snapshot. It pops any stand-in.
+fn needs_later_snapshot(function: pg_sys::Oid, is_standing_in: bool, has_waited: bool) -> bool {
     let watched = ATTEMPT.with_borrow_mut(|attempt| std::mem::take(&mut attempt.watched));
-    if watched.is_empty() || !is_overtaken(&watched) {
-        return false;
+    let is_overtaken = !watched.is_empty() && is_overtaken(&watched);
+    if is_standing_in {
+        // SAFETY: the attempt pushed it.
+        unsafe { pg_sys::PopActiveSnapshot() };
     }
-    // SAFETY: it only reads a setting.
-    if unsafe { pg_sys::XactIsoLevel } >= pg_sys::XACT_REPEATABLE_READ as i32 {
+    if watched.is_empty() {
+        return false;
+    } else if is_overtaken && !snapshot::is_per_statement() {
         refuse_overtaken();
     }
-    ATTEMPT.with_borrow_mut(|attempt| attempt.is_overtaken = true);
-    true
+    // SAFETY: the function exists. A volatile one takes a snapshot for each statement anyway.
+    let is_behind = is_overtaken || has_waited && unsafe { pg_sys::func_volatile(function) } as u8 != b'v';
+    let is_again = is_behind && snapshot::advance() || !is_standing_in && snapshot::has_stand_in();
+    ATTEMPT.with_borrow_mut(|attempt| attempt.is_overtaken |= is_again);
+    is_again
 }
 
 /// Whether another attempt may get past this error. It pauses first if that takes others to move on.
@@ -168,18 +175,13 @@ pub unsafe fn call(fcinfo: FunctionCallInfo, mut run: impl FnMut() -> Datum) -> 
             let subtransaction = guard(|| Subtransaction::begin());
             let mut is_final = false;
             let outcome = catch(|| {
-                let is_overtaken = ATTEMPT.with_borrow(|attempt| attempt.is_overtaken);
-                if is_overtaken {
-                    guard(|| pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot()));
-                }
+                let is_standing_in =
+                    ATTEMPT.with_borrow(|attempt| attempt.is_overtaken) && guard(snapshot::push_stand_in);
                 (*fcinfo).isnull = false;
-                let result = run();
+                let (result, has_waited) = snapshot::noting_waits(&mut run);
                 guard(|| {
-                    is_final = !needs_new_snapshot();
+                    is_final = !needs_later_snapshot((*(*fcinfo).flinfo).fn_oid, is_standing_in, has_waited);
                     take_rows_out(fcinfo, subtransaction, is_final);
-                    if is_overtaken {
-                        pg_sys::PopActiveSnapshot();
-                    }
                 });
                 result
             });

@@ -132,7 +132,7 @@ impl Journal {
         self.twins.as_mut()?.get_mut(&print)
     }
 
-    /// Gives the entry of the late log that this row's twin no longer needs. A row that the transaction wrote itself
+    /// Gives the entry of the late log that this row's twin no longer needs. A row that the transaction inserted
     /// has none: it was a late event, and is now being purged.
     pub fn delete(&mut self, print: Print, moment: i64, is_own: bool) -> Option<ItemPointerData> {
         let (first, last) = self.deleted_times.unwrap_or((moment, moment));

@@ -100,7 +100,7 @@ impl Late<'_> {
     }
 
     pub fn deleted(&self, row: Tuple, moment: i64) {
-        let (print, is_own) = (self.print(row), row.is_own());
+        let (print, is_own) = (self.print(row), row.inserted_by().is_some());
         if let Some(mut twin) = journal::with(self.layout.rollup, |journal| journal.delete(print, moment, is_own)) {
             // SAFETY: this transaction has put a row there, and no refresh has taken it since.
             unsafe { pg_sys::simple_heap_delete(self.log().raw(), &mut twin) };

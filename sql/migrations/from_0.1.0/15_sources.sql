@@ -43,11 +43,6 @@ INSERT INTO sketch_internal.member
 SELECT rollup_id, unnest(members), false FROM sketch_internal.source_tree
 UNION SELECT rollup_id, unnest(departed), true FROM sketch_internal.source_tree;
 
-DROP TABLE sketch_internal.source_tree;
-CREATE TABLE sketch_internal.source_tree (
-  rollup_id integer PRIMARY KEY,
-  dropped   text[] NOT NULL DEFAULT '{}'
-);
+ALTER TABLE sketch_internal.source_tree ADD dropped text[] NOT NULL DEFAULT '{}';
 COMMENT ON TABLE sketch_internal.source_tree IS
   'what a restore has dropped of a rollup; a dump ends each with this row';
-INSERT INTO sketch_internal.source_tree SELECT id FROM sketch_internal.rollup;

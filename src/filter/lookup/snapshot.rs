@@ -2,7 +2,8 @@
 //!
 //! Under READ COMMITTED a plain query locks its tables and then takes its snapshot. A function gets them the other way
 //! round, so it would miss what the lock's holder wrote, and after a rewrite or a swap see no rows at all. So the
-//! caller's snapshot can be given a later stand-in, which all look-ups under it then share.
+//! caller's snapshot can be given a later stand-in, which all look-ups and reads of rollups
+//! under it then share.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -52,20 +53,25 @@ impl Seen {
 /// Runs `work` under the right snapshot, and again under a later one if it had to wait for a lock.
 pub fn after_locks<T>(mut work: impl FnMut() -> T) -> T {
     loop {
-        // The server records the mode of each lock that it sleeps on, and reads it only during the sleep. That tells
-        // of the planner's waits too: for indexes, and for the tables behind views and policies.
-        // SAFETY: the field is this backend's own, and the backend is not waiting.
-        let (result, has_waited) = unsafe {
-            let mode = &raw mut (*pg_sys::MyProc).waitLockMode;
-            let earlier = mode.replace(pg_sys::NoLock as pg_sys::LOCKMODE);
-            let result = with_stand_in(&mut work);
-            let has_waited = *mode != pg_sys::NoLock as pg_sys::LOCKMODE;
-            *mode = earlier.max(*mode);
-            (result, has_waited)
-        };
+        let (result, has_waited) = noting_waits(|| with_stand_in(&mut work));
         if !(has_waited && advance()) {
             return result;
         }
+    }
+}
+
+/// Tells whether `work` slept on a lock. The server records the mode of each such lock, and reads it only during the
+/// sleep. That tells of the planner's waits too: for indexes, and for the tables behind views and policies.
+#[inline(always)]
+pub fn noting_waits<T>(work: impl FnOnce() -> T) -> (T, bool) {
+    // SAFETY: the field is this backend's own, and the backend is not waiting.
+    unsafe {
+        let mode = &raw mut (*pg_sys::MyProc).waitLockMode;
+        let earlier = mode.replace(pg_sys::NoLock as pg_sys::LOCKMODE);
+        let result = work();
+        let has_waited = *mode != pg_sys::NoLock as pg_sys::LOCKMODE;
+        *mode = earlier.max(*mode);
+        (result, has_waited)
     }
 }
 
@@ -88,20 +94,34 @@ pub fn advance() -> bool {
     true
 }
 
-/// No stand-in sees more of this transaction's own changes than the caller does.
-fn with_stand_in<T>(work: impl FnOnce() -> T) -> T {
+/// Makes the active snapshot's stand-in active, if it has one, for the caller to pop. No stand-in sees more of this
+/// transaction's own changes than the caller does.
+pub fn push_stand_in() -> bool {
     // SAFETY: the restored snapshot is a private copy, which the pop frees. On an error, the abort pops it.
     unsafe {
         let active = active();
         let found = stand_ins().iter().rfind(|(replaced, _)| replaced.is_that_of(active)).map(|(_, it)| it.clone());
-        let Some(mut bytes) = found else { return work() };
+        let Some(mut bytes) = found else { return false };
         let stand_in = pg_sys::RestoreSnapshot(bytes.as_mut_ptr().cast());
         (*stand_in).curcid = active.curcid;
         pg_sys::PushActiveSnapshot(stand_in);
-        let result = work();
-        pg_sys::PopActiveSnapshot();
-        result
     }
+    true
+}
+
+fn with_stand_in<T>(work: impl FnOnce() -> T) -> T {
+    let is_pushed = push_stand_in();
+    let result = work();
+    if is_pushed {
+        // SAFETY: it was pushed above.
+        unsafe { pg_sys::PopActiveSnapshot() };
+    }
+    result
+}
+
+pub fn has_stand_in() -> bool {
+    // SAFETY: the snapshot is compared at once.
+    stand_ins().iter().any(|(replaced, _)| replaced.is_that_of(unsafe { active() }))
 }
 
 pub fn end_transaction() {
