@@ -184,7 +184,8 @@ def test_a_concurrent_detach_of_counted_rows_is_refused_before_it_starts(db):
 def test_partitions_are_added_side_by_side(db):
     ready(db, partitioned=True).run(f"""
         CREATE TABLE may PARTITION OF events {MAY} PARTITION BY LIST (tenant);
-        CREATE TABLE june PARTITION OF events FOR VALUES FROM ('2024-06-01') TO (MAXVALUE) PARTITION BY LIST (tenant)""")
+        CREATE TABLE june PARTITION OF events FOR VALUES FROM ('2024-06-01') TO (MAXVALUE) PARTITION BY LIST (tenant)
+    """)
     db.connect().run("BEGIN; CREATE TABLE may_1 PARTITION OF may FOR VALUES IN (1)")
     impatient(db).run("CREATE TABLE june_1 PARTITION OF june FOR VALUES IN (1)")
     add(db, "2024-06-05", table="june_1")

@@ -117,13 +117,18 @@ def test_writers_migrations_maintenance_and_readers_all_at_once(db, pool, seed):
         session.run(rng.choice(["CALL sketch.refresh()", "SELECT"]))
         session.run("DELETE FROM events WHERE note = 'bad'; COMMIT")
 
+    def read(session, rng):
+        least = session.value("SELECT count(*) FROM history")
+        ours = session.value(f"SELECT sum(events) FROM {rng.choice(['visits_between()', 'visits_1_day'])}")
+        assert least <= ours <= session.value("SELECT count(*) FROM history")
+
     def repeat(pause, step, rng):
         session = db.connect()
         while not stop.wait(pause):
             step(session, rng)
 
     steps = [(0.01, write)] * 3 + [(0.05, lambda session, _: refresh(session, batch_rows=500))] * 2
-    steps += [(0.4, lambda session, rng: session.run(rng.choice(MIGRATIONS))), (0.5, write_a_bad_row)]
+    steps += [(0.4, lambda session, rng: session.run(rng.choice(MIGRATIONS))), (0.5, write_a_bad_row), (0.05, read)]
     workers = [pool.submit(repeat, *step, random.Random(seed * 99 + n)) for n, step in enumerate(steps)]
     try:
         for day in range(4, 60, 5):
@@ -131,9 +136,13 @@ def test_writers_migrations_maintenance_and_readers_all_at_once(db, pool, seed):
                 "SELECT sketch.expire('visits', timestamptz '2024-03-01' + %s * interval '1 day')", [day]
             )
             db.run("DELETE FROM events WHERE at < %s AND user_id %% 9 <> 0", [horizon])
+            # A read that waited for a migration would be of a later moment than the oracle.
+            db.run("BEGIN; LOCK events IN ACCESS SHARE MODE")
             check(db, truth="history", units=["week"])
+            db.run("COMMIT")
     finally:
         stop.set()
+        db.run("ROLLBACK")
         for worker in workers:
             worker.result()
     check_before_and_after_refresh(db, truth="history")

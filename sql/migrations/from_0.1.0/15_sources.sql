@@ -46,3 +46,9 @@ UNION SELECT rollup_id, unnest(departed), true FROM sketch_internal.source_tree;
 ALTER TABLE sketch_internal.source_tree ADD dropped text[] NOT NULL DEFAULT '{}';
 COMMENT ON TABLE sketch_internal.source_tree IS
   'what a restore has dropped of a rollup; a dump ends each with this row';
+
+-- ALTER TRIGGER ... NO DEPENDS would lock the application's tables.
+DELETE FROM pg_depend d USING pg_trigger t
+WHERE (d.classid, d.objid, d.deptype) = (t.tableoid, t.oid, 'x') AND t.tgfoid = 'sketch_internal.capture'::regproc
+  AND NOT EXISTS (SELECT FROM sketch_internal.rollup r
+                  WHERE r.source = t.tgrelid AND t.tgname ~ format('^pg_sketch_%s_', r.id));
