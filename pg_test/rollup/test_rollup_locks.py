@@ -220,3 +220,22 @@ def test_a_large_result_survives_the_end_of_its_call(db):
     assert db.value(hours) == 92 * 144
     refresh(db)
     assert (status(db, "pending_buckets"), count(db)) == (0, db.value(USERS))
+
+
+@pytest.mark.parametrize("call", [WRITES[3], "SELECT sketch.erase('visits', 'user_id', 7)"])
+def test_a_call_whose_own_transaction_holds_up_a_writer_is_the_victim(db, pool, call):
+    ready(db).run("CREATE TABLE accounts AS SELECT 0 AS balance")
+    db.run("SET statement_timeout = '20s'; BEGIN; UPDATE accounts SET balance = 1")
+    writing = start_blocked(db, pool, "UPDATE events SET amount = 1 WHERE user_id = 7; UPDATE accounts SET balance = 2")
+    db.fails("40P01", call, says="transaction of its own")
+    db.run("ROLLBACK")
+    writing.result()
+
+
+def test_a_read_after_a_rewrite_in_its_own_transaction_counts_each_row_once(db):
+    ready(db).run("""SELECT sketch.expire('visits', '2024-04-01');
+        CREATE TABLE tenants AS SELECT generate_series(0, 2) AS id; ALTER TABLE tenants ADD PRIMARY KEY (id);
+        ALTER TABLE events ADD FOREIGN KEY (tenant) REFERENCES tenants DEFERRABLE INITIALLY DEFERRED""")
+    db.run("BEGIN; ALTER TABLE events ADD id bigserial")
+    add(db, "2024-03-02")
+    check(db, units=["day"])

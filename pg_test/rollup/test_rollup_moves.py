@@ -34,6 +34,13 @@ def expired(db):
         f"{KEEP}; {PURGE}; CALL sketch.refresh(); {RELOAD}",
         f"{KEEP}; {PURGE}; {RELOAD}; {PURGE}; {RELOAD}",
         f"{KEEP}; UPDATE events SET note = 'old'; {RELOAD}; {PURGE} AND note = 'old'",
+        f"{KEEP}; UPDATE kept SET note = 'new'; {RELOAD}; CALL sketch.refresh(); {PURGE} AND note IS NULL",
+        f"{KEEP}; UPDATE kept SET note = 'new'; ALTER TABLE events ADD id bigserial; {RELOAD}; {PURGE} AND note IS NULL",
+        f"{KEEP}; WITH copied AS ({RELOAD} RETURNING 1) {PURGE} AND (SELECT count(*) FROM copied) > 0",
+        f"{KEEP}; {PURGE}; SAVEPOINT s; SELECT sketch.rebuild('visits', source_is_complete => true); ROLLBACK TO s;"
+        + RELOAD,
+        f"""SET LOCAL session_replication_role = replica;
+            WITH gone AS ({PURGE} RETURNING *) INSERT INTO events SELECT * FROM gone ORDER BY at""",
         f"{KEEP}; TRUNCATE march; {RELOAD}",
         "CREATE TEMP TABLE kept AS TABLE events; TRUNCATE events; " + RELOAD,
         f"{KEEP}; DROP TABLE march; CREATE TABLE march PARTITION OF events {MARCH}; {RELOAD}",
@@ -128,3 +135,16 @@ def test_a_subscription_moves_and_updates_expired_rows(new_cluster, via_root):
         refresh(db)
     db.run("SELECT sketch.rebuild('visits', source_is_complete => true)")
     check_before_and_after_refresh(db)
+
+
+@pytest.mark.parametrize("change, is_followed", [("user_id = 5000", True), ("region = 'mars'", False)])
+def test_a_row_that_moves_after_a_change_is_taken_from_no_other_group(db, change, is_followed):
+    before = total_events(expired(db))
+    db.run("SET session_replication_role = replica")
+    for step in [change, "at = at + interval '35 days'"]:
+        db.run(f"UPDATE events SET {step} WHERE at = '2024-03-01'")
+    for _ in range(2):
+        assert db.value("SELECT min(events) FROM visits_1_hour") >= 0
+        assert total_events(db) == before + (not is_followed)
+        refresh(db)
+    assert db.value("SELECT bool_or(has_moved) FROM sketch.late_changes") == is_followed

@@ -179,3 +179,69 @@ def test_a_connections_settings_change_no_expression(db, setting, expression):
     exact = db.rows(f"SELECT {expression}, count(*) FROM events GROUP BY 1 ORDER BY 1")
     for session in [db, other]:
         assert session.rows("SELECT region, sum(events) FROM visits_1_day GROUP BY 1 ORDER BY 1") == exact
+
+
+def with_function(db, body):
+    db.run(f"""CREATE OR REPLACE FUNCTION worth(note text, amount numeric) RETURNS numeric IMMUTABLE LANGUAGE plpgsql
+               AS $$ BEGIN RETURN {body}; END $$""")
+    return db
+
+
+@pytest.mark.parametrize("at", DAYS)
+@pytest.mark.parametrize(
+    "cure",
+    [
+        "ALTER DOMAIN short DROP CONSTRAINT short_check",
+        """CREATE OR REPLACE FUNCTION worth(note text, amount numeric) RETURNS numeric IMMUTABLE LANGUAGE sql
+           RETURN amount; SELECT sketch.accept_history('visits')""",
+    ],
+)
+def test_a_row_that_stops_raising_is_listed_until_it_is_counted(db, at, cure):
+    db.run("CREATE DOMAIN short AS text CHECK (length(VALUE) < 3)")
+    with_function(db, "amount + 0 * length(coalesce(note, '')::public.short)")
+    refresh(with_bad_row(db, at, expressions={"amount": "worth(note, amount)"}))
+    db.run(cure)
+    if db.rows("TABLE sketch.rejects"):
+        db.fails("22000", "SELECT * FROM visits_between()")
+        refresh(db)
+    check_before_and_after_refresh(db, units=["day"])
+    assert db.rows("TABLE sketch.rejects") == []
+
+
+@pytest.mark.parametrize("body", ["amount / 0", "0"])
+def test_another_definition_lets_no_update_past_the_horizon(db, body):
+    with_function(db, "amount")
+    with_bad_row(db, DAYS[1], expressions={"amount": "worth(note, amount)"})
+    with_function(db, body).fails("55000", "UPDATE events SET amount = 400 WHERE at = '2024-03-01'")
+    check_before_and_after_refresh(with_function(db, "amount"), units=["day"])
+
+
+@pytest.mark.parametrize("is_refreshed", [False, True])
+def test_a_row_on_which_a_users_function_raises_can_be_fixed(db, is_refreshed):
+    with_function(db, "amount + 0 * numnode(to_tsquery('simple', coalesce(replace(note, 'o', ' '), 'a')))")
+    with_bad_row(db, DAYS[0], expressions={"amount": "worth(note, amount)"})
+    if is_refreshed:
+        refresh(db)
+    assert "syntax error in tsquery" in db.value("SELECT error FROM sketch.rejects")
+    db.run("UPDATE events SET note = NULL WHERE note = 'lots'")
+    check_before_and_after_refresh(db, units=["day"])
+
+
+@pytest.mark.parametrize("at", DAYS)
+def test_a_dismissal_covers_no_later_copy(db, at):
+    with_bad_row(db, at).run("SELECT sketch.dismiss_rejects('visits')")
+    db.run(BAD_ROW.format(at))
+    for _ in range(2):
+        db.fails("22000", "SELECT * FROM visits_between()")
+        refresh(db)
+    assert db.value("SELECT sketch.dismiss_rejects('visits')") == 2
+    assert total_events(db) == 2000
+
+
+def test_a_call_that_starts_again_keeps_its_arrays(db):
+    with_bad_row(db, DAYS[1]).run("SELECT sketch.dismiss_rejects('visits'); DELETE FROM events WHERE note = 'lots'")
+    db.run(BAD_ROW.format(DAYS[1]).replace("7000", "7001"))
+    series = """SELECT count(*) FROM unnest('{{tenant}}'::text[]) name,
+        sketch.series('visits', 'user_id', '2024-04-10', '2024-04-11', group_by => array_append('{{}}', name){})"""
+    db.fails("22000", series.format(""))
+    assert db.value(series.format(""", filter => '{"region": "us"}'""")) == 4

@@ -98,6 +98,7 @@ BEGIN
     sketch_internal.level_table(r, 1), sketch_internal.ranges_sql('bucket', ranges - finest.kept)));
   PERFORM sketch_internal.record_rebuilt_rejects(r, ranges, ranges);
   DELETE FROM sketch_internal.late_change WHERE rollup_id = r.id AND starts <@ ranges;
+  DELETE FROM sketch_internal.restated WHERE rollup_id = r.id AND at <@ ranges;
 END $$;
 COMMENT ON FUNCTION sketch_internal.rebuild_history IS
   'replaces the buckets of some expired times, and their pending late rows, by what the source has';

@@ -65,6 +65,8 @@ BEGIN
   IF sketch_internal.may_manage(r) IS NOT TRUE THEN
     RAISE insufficient_privilege USING MESSAGE = format('must be owner of rollup "%s"', r.name),
       HINT = 'A rollup belongs to the owner of its source.';
+  ELSIF sketch_internal.has_given_way() THEN
+    PERFORM sketch_internal.require_no_deadlock(r);
   END IF;
   RETURN r;
 END $$;

@@ -22,13 +22,7 @@ COMMENT ON FUNCTION sketch_internal.hold_source IS
 
 CREATE OR REPLACE FUNCTION sketch_internal.give_way_to_writers(notes regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-  IF EXISTS (
-    WITH RECURSIVE waited_for(pid) AS (
-      SELECT unnest(pg_blocking_pids(pid)) FROM pg_locks
-      WHERE relation = notes AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-      UNION SELECT unnest(pg_blocking_pids(pid)) FROM waited_for)
-    SELECT FROM waited_for WHERE pid = pg_backend_pid()
-  ) THEN
+  IF sketch_internal.holds_up(ARRAY(SELECT pid FROM sketch_internal.locks_on(ARRAY[notes]))) THEN
     RAISE lock_not_available USING MESSAGE = 'a transaction that writes to the source is waiting for this one',
       HINT = 'Try again when it has ended.';
   END IF;

@@ -111,21 +111,42 @@ COMMENT ON FUNCTION sketch_internal.lock_rollup IS
   'a rollup that the caller may manage, once no one else is changing its buckets; '
   'readers and writers do not wait for it';
 
+CREATE OR REPLACE FUNCTION sketch_internal.readmit_rejects(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  times tstzmultirange := sketch_internal.rejected_times(
+    r, sketch_internal.span('-infinity', 'infinity'), are_dismissed => false);
+BEGIN
+  IF isempty(times) THEN
+    RETURN;
+  END IF;
+  WITH sound AS (
+    SELECT * FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), format(
+      'WITH sound AS (SELECT * FROM %s AND error IS NULL), '
+      'logged AS (INSERT INTO %s SELECT (source_row).* FROM sound WHERE at < %L) SELECT DISTINCT at, digest FROM sound',
+      sketch_internal.bad_rows_sql(r, times, '{}'), sketch_internal.store(r, 'late'), r.horizon
+    )) found(at timestamptz, digest text)),
+  cured AS (DELETE FROM sketch_internal.reject WHERE rollup_id = r.id AND (at, digest) IN (TABLE sound))
+  SELECT range_agg(sketch_internal.instant(at)) INTO times FROM sound WHERE at >= r.horizon;
+  PERFORM sketch_internal.request_rebuild(r, times) WHERE times IS NOT NULL;
+END $$;
+COMMENT ON FUNCTION sketch_internal.readmit_rejects IS 'has rows that have stopped raising counted like new ones';
+
 CREATE OR REPLACE FUNCTION sketch_internal.refresh_batch(
   r sketch_internal.rollup, starts timestamptz, batch_rows bigint
 ) RETURNS timestamptz LANGUAGE plpgsql AS $$
 DECLARE
-  ends timestamptz := sketch_internal.batch_end(
-    r, sketch_internal.noted(r) * sketch_internal.span(starts, 'infinity'), batch_rows);
+  ends timestamptz;
 BEGIN
   PERFORM sketch_internal.use_maintenance_memory();
   IF starts = '-infinity' AND sketch_internal.changed_meaning(r) IS NOT NULL THEN
     RAISE WARNING 'rollup "%" leaves its history as it is: %', r.name, sketch_internal.changed_meaning(r)
       USING ERRCODE = 'object_not_in_prerequisite_state', HINT = sketch_internal.settling_hint(r),
             DETAIL = 'Until that is settled, late rows wait, and neither the horizon nor retention moves on.';
-  ELSIF starts = '-infinity' AND r.horizon > '-infinity' THEN
-    PERFORM sketch_internal.add_late_rows(r);
+  ELSIF starts = '-infinity' THEN
+    PERFORM sketch_internal.readmit_rejects(r);
+    PERFORM sketch_internal.add_late_rows(r) WHERE r.horizon > '-infinity';
   END IF;
+  ends := sketch_internal.batch_end(r, sketch_internal.noted(r) * sketch_internal.span(starts, 'infinity'), batch_rows);
   PERFORM sketch_internal.consume_notes(r, starts, ends);
   RETURN ends;
 END $$;

@@ -96,10 +96,11 @@ BEGIN
   LOOP
     EXECUTE format('CREATE OR REPLACE TRIGGER %I %s ON %s FOR EACH %s %s', t.name, t.events, t.member, t.scope, call);
     -- Citus will not move a table with such a trigger into shards, where the rollup would miss its writes.
-    -- This locks the extension, so new partitions are spared it. Citus takes none of those without its parent.
-    IF t.member = r.source THEN
-      EXECUTE format('ALTER TRIGGER %I ON %s DEPENDS ON EXTENSION pg_sketch', t.name, t.member);
-    END IF;
+    -- ALTER TRIGGER ... DEPENDS would lock the extension, and so have each new partition wait for all others.
+    INSERT INTO pg_depend
+    SELECT g.tableoid, g.oid, 0, e.tableoid, e.oid, 0, 'x' FROM pg_trigger g, pg_extension e
+    WHERE (tgrelid, tgname, extname) = (t.member, t.name::name, 'pg_sketch')
+      AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, refobjid) = (g.tableoid, g.oid, e.oid));
   END LOOP;
   PERFORM sketch_internal.enable_triggers(r, relations);
 END $$;
@@ -154,19 +155,6 @@ BEGIN
   WHERE oid = ANY (relations::oid[]) AND relkind = 'r' HAVING sum(pg_relation_size(oid)) > 0;
 END $$;
 COMMENT ON FUNCTION sketch_internal.let_go IS 'deals with the rows of tables that leave a source';
-
-CREATE OR REPLACE FUNCTION sketch_internal.follows_reference(relation regclass, column_number integer, is_null boolean)
-  RETURNS boolean STABLE LANGUAGE sketch_definer AS $$
-BEGIN
-  RETURN EXISTS (
-    SELECT FROM pg_constraint WHERE conrelid = relation AND contype = 'f' AND (
-      (column_number = ANY (conkey) AND (is_null OR confupdtype IN ('c', 'd') OR confdeltype = 'd'))
-      OR conkey && ARRAY(SELECT d.refobjsubid::smallint FROM pg_attrdef a
-                         JOIN pg_depend d ON (d.classid, d.objid, d.refobjid) = (a.tableoid, a.oid, relation)
-                         WHERE (a.adrelid, a.adnum) = (relation, column_number) AND d.refobjsubid <> column_number)));
-END $$;
-COMMENT ON FUNCTION sketch_internal.follows_reference IS
-  'whether a column can have got a value by the action of a foreign key, or be generated from one that can';
 
 CREATE OR REPLACE FUNCTION sketch_internal.capture_attached(
   r sketch_internal.rollup, relation regclass, was_member boolean

@@ -59,6 +59,9 @@ BEGIN
     present := sketch_internal.descendants(ARRAY[r.source]);
     IF sketch_internal.members(r) <> present THEN
       PERFORM sketch_internal.follow_tree(r);
+    ELSE
+      -- After a rewrite every row looks like one that this transaction has inserted.
+      PERFORM sketch_internal.forget_notes();
     END IF;
     PERFORM sketch_internal.require_trackable(present),
         sketch_internal.enable_triggers(r, sketch_internal.descendants(touched));

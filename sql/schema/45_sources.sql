@@ -17,10 +17,16 @@ CREATE TABLE sketch_internal.reject (
   at           timestamptz,
   digest       text,
   is_dismissed boolean NOT NULL,
+  copies       bigint NOT NULL,
   PRIMARY KEY (rollup_id, at, digest)
 );
 COMMENT ON TABLE sketch_internal.reject IS
   'where a refresh has left out a row on which an expression raised; the row itself is read from the source';
+
+CREATE TABLE sketch_internal.restated (rollup_id integer NOT NULL, at timestamptz NOT NULL);
+CREATE INDEX restated_at ON sketch_internal.restated (rollup_id, at);
+COMMENT ON TABLE sketch_internal.restated IS
+  'the times of expired rows that an update has given another group, sum or time than they are counted with';
 
 CREATE TABLE sketch_internal.dismissal (
   rollup_id    integer NOT NULL,

@@ -79,9 +79,22 @@ pub unsafe fn call_named([schema, name]: [&CStr; 2], arguments: &[(Oid, Datum)])
             Datum::null(),
         );
         let collation = pg_sys::DEFAULT_COLLATION_OID;
-        (function != Oid::INVALID).then(|| match *arguments {
-            [(_, a)] => pg_sys::OidFunctionCall1Coll(function, collation, a),
-            [(_, a), (_, b), (_, c)] => pg_sys::OidFunctionCall3Coll(function, collation, a, b, c),
+        if function == Oid::INVALID {
+            return None;
+        }
+        // A polymorphic function learns its types from the expression that calls it.
+        let typed = arguments.iter().fold(std::ptr::null_mut(), |list, &(declared, value)| {
+            let actual = if declared == pg_sys::ANYELEMENTOID { super::tuple::composite(value).1.0 } else { declared };
+            pg_sys::lappend(list, pg_sys::makeNullConst(actual, -1, Oid::INVALID).cast())
+        });
+        let (mut info, result) = (pg_sys::FmgrInfo::default(), pg_sys::get_func_rettype(function));
+        pg_sys::fmgr_info(function, &mut info);
+        let form = pg_sys::CoercionForm::COERCE_EXPLICIT_CALL;
+        info.fn_expr = pg_sys::makeFuncExpr(function, result, typed, Oid::INVALID, collation, form).cast();
+        Some(match *arguments {
+            [(_, a)] => pg_sys::FunctionCall1Coll(&mut info, collation, a),
+            [(_, a), (_, b), (_, c)] => pg_sys::FunctionCall3Coll(&mut info, collation, a, b, c),
+            [(_, a), (_, b), (_, c), (_, d)] => pg_sys::FunctionCall4Coll(&mut info, collation, a, b, c, d),
             _ => unreachable!("none takes another number of arguments"),
         })
     }

@@ -25,6 +25,7 @@ struct Attempt {
     patience: i32,
     began: Option<Instant>,
     gives_way: bool,
+    has_given_way: bool,
     /// The rollups that it reads under its first snapshot.
     watched: Vec<i32>,
     is_overtaken: bool,
@@ -98,6 +99,7 @@ fn can_get_past(code: i32) -> bool {
     let (waits, looks_closer) = ATTEMPT.with_borrow_mut(|attempt| {
         let looks_closer = attempt.should_look_closer(code);
         attempt.is_careful |= looks_closer;
+        attempt.has_given_way = is_lock;
         (is_lock && attempt.gives_way && attempt.may_wait(), looks_closer)
     });
     if waits {
@@ -154,6 +156,23 @@ unsafe fn raise_plainly(error: *mut pg_sys::ErrorData, shows_context: bool) -> !
     unreachable!("an ERROR does not return")
 }
 
+/// PL/pgSQL takes over an expanded array that it may write, and frees it, though the next attempt needs it too.
+///
+/// # Safety
+/// `fcinfo` is the function manager's.
+unsafe fn protect_arguments(fcinfo: FunctionCallInfo) {
+    // SAFETY: it has `nargs` arguments, of the types that its expression gives.
+    unsafe {
+        for (number, argument) in (*fcinfo).args.as_mut_slice((*fcinfo).nargs as usize).iter_mut().enumerate() {
+            if !argument.isnull
+                && pg_sys::get_typlen(pg_sys::get_fn_expr_argtype((*fcinfo).flinfo, number as i32)) == -1
+            {
+                argument.value = pg_sys::MakeExpandedObjectReadOnlyInternal(argument.value);
+            }
+        }
+    }
+}
+
 /// Makes the outermost call of a backend into the extension.
 ///
 /// # Safety
@@ -163,6 +182,7 @@ pub unsafe fn call(fcinfo: FunctionCallInfo, mut run: impl FnMut() -> Datum) -> 
     unsafe {
         let (shows_context, is_single) = guard(|| {
             ATTEMPT.set(Attempt { patience: pg_sys::LockTimeout, began: Some(Instant::now()), ..Attempt::default() });
+            protect_arguments(fcinfo);
             let is_trigger = pgrx::is_a((*fcinfo).context, pg_sys::NodeTag::T_TriggerData)
                 || pgrx::is_a((*fcinfo).context, pg_sys::NodeTag::T_EventTriggerData);
             let is_debugging = pg_sys::client_min_messages <= pg_sys::DEBUG1 as i32 && pg_sys::superuser();
@@ -208,6 +228,10 @@ sql_function! {
             let wait = (deadlock_timeout / 10 * (1 + attempt.number.min(20) as i32 / 5)).clamp(1, 500);
             Datum::from(if attempt.patience > 0 { wait.min(attempt.patience) } else { wait })
         })))
+    }
+
+    fn has_given_way(_) {
+        Ok(Some(ATTEMPT.with_borrow_mut(|attempt| std::mem::take(&mut attempt.has_given_way)).into()))
     }
 
     fn may_wait(_) {

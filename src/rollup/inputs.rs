@@ -16,8 +16,8 @@ const COUNTED: usize = 2;
 /// Whether the values of a row can be what causes an error, and not the state of the server or of its catalog.
 pub fn is_about_a_row(code: i32) -> bool {
     let text = [0, 6, 12, 18, 24].map(|shift| (code >> shift & 0x3f) as u8 + b'0');
-    let others: [&[u8]; 10] = [b"08", b"25", b"40", b"42", b"53", b"55", b"57", b"58", b"XX001", b"XX002"];
-    !others.iter().any(|prefix| text.starts_with(prefix))
+    let others = "08 25 40 42501 42703 42883 42P01 53 55006 55P03 57 58 XX001 XX002";
+    !others.split(' ').any(|prefix| text.starts_with(prefix.as_bytes()))
 }
 
 pub struct Inputs {

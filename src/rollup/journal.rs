@@ -27,6 +27,12 @@ pub struct Leaving {
     pub subtransaction: SubTransactionId,
 }
 
+/// Where a row is counted that was inserted before its equal was deleted.
+pub enum Twin {
+    Logged(ItemPointerData),
+    Refreshed,
+}
+
 struct Inserted {
     print: Print,
     place: Place,
@@ -58,6 +64,8 @@ pub struct Journal {
     /// The subtransaction in which rows left that are not remembered.
     blind_since: Option<SubTransactionId>,
     pub leaving: Option<Leaving>,
+    /// What it was before a rebuild, which may yet be rolled back.
+    earlier: Option<(SubTransactionId, Box<Journal>)>,
 }
 
 thread_local! {
@@ -99,7 +107,7 @@ pub fn note_refresh() {
     // SAFETY: it only reads the backend's state.
     LAST_REFRESH.set(unsafe { pg_sys::GetCurrentCommandId(false) });
     JOURNALS.with_borrow_mut(|journals| {
-        journals.values_mut().for_each(|journal| (journal.refreshed, journal.twins) = (journal.inserted.len(), None));
+        journals.values_mut().for_each(|journal| journal.refreshed = journal.inserted.len());
     });
 }
 
@@ -120,7 +128,7 @@ impl Journal {
                 let twins = all.entry(row.print).or_default();
                 if row.logged.is_none() || withdrawn.contains(&number) {
                     twins.deleted = twins.deleted.saturating_sub(1);
-                } else if number >= self.refreshed {
+                } else {
                     twins.logged.push(number);
                 }
             }
@@ -132,9 +140,9 @@ impl Journal {
         self.twins.as_mut()?.get_mut(&print)
     }
 
-    /// Gives the entry of the late log that this row's twin no longer needs. A row that the transaction inserted
-    /// has none: it was a late event, and is now being purged.
-    pub fn delete(&mut self, print: Print, moment: i64, is_own: bool) -> Option<ItemPointerData> {
+    /// Gives this row's twin, which must no longer count. A row that the transaction inserted has none: it was a late
+    /// event, and is now being purged. `place` is where the row is, if it may be such a one.
+    pub fn delete(&mut self, print: Print, moment: i64, place: Option<Place>) -> Option<Twin> {
         let (first, last) = self.deleted_times.unwrap_or((moment, moment));
         self.deleted_times = Some((first.min(moment), last.max(moment)));
         if self.deleted.len() >= MAX_ROWS {
@@ -142,14 +150,15 @@ impl Journal {
             return None;
         }
         self.mark();
-        let may_have_twin = !is_own && self.inserted.len() > self.refreshed;
+        let may_have_twin = !self.inserted.is_empty() && !place.is_some_and(|place| self.has_inserted(place));
         let twin = may_have_twin.then(|| self.twins_of(print)?.logged.pop()).flatten();
         self.deleted.push(print);
         self.withdrawn.extend(twin);
         if let (None, Some(all)) = (twin, &mut self.twins) {
             all.entry(print).or_default().deleted += 1;
         }
-        self.inserted[twin?].logged
+        let logged = self.inserted[twin?].logged?;
+        Some(if twin? < self.refreshed { Twin::Refreshed } else { Twin::Logged(logged) })
     }
 
     /// Whether a deleted row has counts that this one can take over. `insert` must follow.
@@ -180,14 +189,20 @@ impl Journal {
         self.blind_since.is_some()
     }
 
+    fn has_inserted(&mut self, place: Place) -> bool {
+        self.places.get_or_insert_with(|| self.inserted.iter().map(|row| row.place).collect()).contains(&place)
+    }
+
     /// Whether the trigger has yet to see a row that this transaction inserted. `None` if that is not known.
     pub fn awaits(&mut self, place: Place, command: CommandId) -> Option<bool> {
-        let places = self.places.get_or_insert_with(|| self.inserted.iter().map(|row| row.place).collect());
-        let is_seen = command < LAST_REFRESH.get() || places.contains(&place);
+        let is_seen = command < LAST_REFRESH.get() || self.has_inserted(place);
         (is_seen || self.inserted.len() < MAX_ROWS).then_some(!is_seen)
     }
 
     fn roll_back(&mut self, aborted: SubTransactionId) {
+        while let Some((_, earlier)) = self.earlier.take_if(|(since, _)| *since >= aborted) {
+            *self = *earlier;
+        }
         self.blind_since = self.blind_since.filter(|&since| since < aborted);
         self.leaving = self.leaving.take().filter(|row| row.subtransaction < aborted);
         // Marks of the aborted subtransaction and its children are the last, since later ones have higher ids.
@@ -225,14 +240,14 @@ unsafe extern "C-unwind" fn on_subtransaction(
 
 sql_function! {
     fn forget_deleted_rows(_, rollup: i32, starts: i64, ends: i64) {
-        with(rollup, |journal| match journal.deleted_times {
-            Some((first, last)) if last < starts || first >= ends => {}
-            // Some of them have lost their counts and some have not.
-            Some((first, last)) if first < starts || last >= ends => {
-                *journal = Journal::default();
+        with(rollup, |journal| {
+            let Some((first, last)) = journal.deleted_times.filter(|&(first, last)| last >= starts && first < ends) else { return };
+            let earlier = Box::new(std::mem::take(journal));
+            // If the range cuts them, some have lost their counts and some have not.
+            if earlier.is_blind() || first < starts || last >= ends {
                 journal.lose_sight();
             }
-            _ => *journal = Journal { blind_since: journal.blind_since, ..Journal::default() },
+            journal.earlier = Some((subtransaction(), earlier));
         });
         note_refresh();
         Ok(Some(pg_sys::Datum::null()))

@@ -1,7 +1,7 @@
 //! Writes behind the horizon, where a bucket cannot be rebuilt and a sketch cannot forget.
 
 use super::inputs::{Evaluator, Inputs};
-use super::journal::{self, Leaving, Place, Print};
+use super::journal::{self, Leaving, Place, Print, Twin};
 use super::layout::Layout;
 use super::relation::open_checked;
 use super::roles::{as_role, session_is_restoring};
@@ -12,9 +12,13 @@ use crate::pg::memory::{Arena, Context};
 use crate::pg::relation::Relation;
 use crate::pg::tuple::{OwnedTuple, Tuple};
 use pgrx::PgSqlErrorCode;
-use pgrx::pg_sys::{self, BOOLOID, Datum, ItemPointerData, Oid, TIMESTAMPTZOID};
+use pgrx::pg_sys::{self, BOOLOID, Datum, INT4OID, ItemPointerData, Oid, TIMESTAMPTZOID};
 use std::hash::Hasher;
 use std::num::NonZeroUsize;
+
+unsafe extern "C" {
+    safe fn IsLogicalWorker() -> bool;
+}
 
 const NO_PRINT: Print = (0, 0);
 
@@ -90,7 +94,7 @@ impl Late<'_> {
         } else if !is_back && is_blind && !is_replica() {
             self.refuse(
                 "cannot insert into \"{table}\" behind the horizon of its rollup, which may count the row twice: \
-                 this transaction has removed too many rows to tell whether it is one of them",
+                 this transaction has removed too many rows, or rebuilt only some, to tell whether it is one of them",
                 "Move rows in smaller transactions. Insert new events in a transaction of their own.",
             );
         }
@@ -100,10 +104,20 @@ impl Late<'_> {
     }
 
     pub fn deleted(&self, row: Tuple, moment: i64) {
-        let (print, is_own) = (self.print(row), row.inserted_by().is_some());
-        if let Some(mut twin) = journal::with(self.layout.rollup, |journal| journal.delete(print, moment, is_own)) {
+        let (print, place) = (self.print(row), row.inserted_by().map(|_| place_of(self.layout.table, row.place())));
+        match journal::with(self.layout.rollup, |journal| journal.delete(print, moment, place)) {
             // SAFETY: this transaction has put a row there, and no refresh has taken it since.
-            unsafe { pg_sys::simple_heap_delete(self.log().raw(), &mut twin) };
+            Some(Twin::Logged(mut twin)) => unsafe {
+                // The same statement may have logged it.
+                pg_sys::CommandCounterIncrement();
+                pg_sys::simple_heap_delete(self.log().raw(), &mut twin);
+            },
+            Some(Twin::Refreshed) => {
+                if let Some(changed) = self.layout.log_of_changes() {
+                    self.list(changed, &self.copy(row), true);
+                }
+            }
+            None => {}
         }
     }
 
@@ -118,7 +132,7 @@ impl Late<'_> {
     /// # Safety
     /// This transaction has deleted the row.
     pub unsafe fn keep_if_leaving(&self, row: Tuple, moment: i64) {
-        let may_be = row.has_moved() || (is_replica() && self.layout.table != self.layout.source);
+        let may_be = row.has_moved() || (IsLogicalWorker() && self.layout.table != self.layout.source);
         let leaving = may_be.then(|| Leaving {
             row: self.copy(row),
             print: self.print(row),
@@ -136,7 +150,7 @@ impl Late<'_> {
         let left = journal::with(self.layout.rollup, |journal| journal.leaving.take())?;
         let changes = self.changed_columns(&left.row, &self.copy(row));
         // A partitioned publisher sends the halves as two changes.
-        let is_sent_in_two = is_replica() && left.table != self.layout.table && changes == [0];
+        let is_sent_in_two = IsLogicalWorker() && left.table != self.layout.table && changes == [0];
         if changes.is_empty() || (row.inserted_by() != Some(left.command) && !is_sent_in_two) {
             return None;
         }
@@ -156,8 +170,8 @@ impl Late<'_> {
         changed.map(|column| column.get() - 1).collect()
     }
 
-    /// The inputs of two rows, and whether they are the same.
-    fn evaluate(&self, rows: [&OwnedTuple; 2]) -> ([Inputs; 2], bool) {
+    /// The inputs of two rows, and the numbers of those that differ.
+    fn evaluate(&self, rows: [&OwnedTuple; 2]) -> ([Inputs; 2], Vec<i32>) {
         let owner = Relation::open(self.layout.source, pg_sys::NoLock).class().relowner;
         // SAFETY: the inputs are copied out of the arena, and the shape is used only while it lives.
         as_role(owner, || unsafe {
@@ -165,8 +179,9 @@ impl Late<'_> {
             let mut evaluator = Evaluator::new(self.layout.late_rows, arena.memory());
             let inputs = rows.map(|row| arena.memory().enter(|| evaluator.evaluate(row.to_datum(), false)));
             let [old, new] = inputs.each_ref().map(|inputs| inputs.row.read(evaluator.shape()));
-            let is_same = numbers((*evaluator.shape()).natts as usize).all(|column| old.agrees_with(new, column));
-            (inputs, is_same)
+            let changes = numbers((*evaluator.shape()).natts as usize).filter(|&column| !old.agrees_with(new, column));
+            let changes = changes.map(|column| column.get() as i32).collect();
+            (inputs, changes)
         })
     }
 
@@ -175,10 +190,32 @@ impl Late<'_> {
         changes.iter().map(|&place| self.layout.columns[place]).all(|column| {
             let (table, number) = (self.layout.table.into(), (column.get() as i32).into());
             let arguments =
-                [(pg_sys::REGCLASSOID, table), (pg_sys::INT4OID, number), (BOOLOID, new.get(column).is_none().into())];
+                [(pg_sys::REGCLASSOID, table), (INT4OID, number), (BOOLOID, new.get(column).is_none().into())];
             // SAFETY: each value is of its type.
             unsafe { call_named([c"sketch_internal", c"follows_reference"], &arguments) }.is_some_and(bool::of)
         })
+    }
+
+    /// Whether the buckets have a row as it now evaluates, or have left it out. `None` if they may have it otherwise.
+    fn was_counted(&self, old: &OwnedTuple, moment: i64, raises: bool) -> Option<bool> {
+        if moment >= self.horizon.committed || self.layout.log_of_changes().is_none() {
+            return Some(!raises);
+        }
+        let row = (pg_sys::ANYELEMENTOID, old.to_datum());
+        let arguments =
+            [(INT4OID, self.layout.rollup.into()), (TIMESTAMPTZOID, moment.into()), row, (BOOLOID, raises.into())];
+        // SAFETY: each value is of its type.
+        let sign = unsafe { call_named([c"sketch_internal", c"was_counted"], &arguments) }.map_or(0, i32::of);
+        (sign != 0).then_some(sign > 0)
+    }
+
+    /// Whether an earlier update may have left a row counted in another group. `changes` are those of this one.
+    fn is_restated(&self, from: i64, to: i64, changes: Vec<i32>) -> bool {
+        let changes = (pg_sys::INT4ARRAYOID, pgrx::IntoDatum::into_datum(changes).expect("it is not NULL"));
+        let arguments =
+            [(INT4OID, self.layout.rollup.into()), (TIMESTAMPTZOID, from.into()), (TIMESTAMPTZOID, to.into()), changes];
+        // SAFETY: each value is of its type.
+        unsafe { call_named([c"sketch_internal", c"is_restated"], &arguments) }.is_some_and(bool::of)
     }
 
     /// Lists a change that the sketches do not follow. If the row is `leaving` its bucket, its count and sums go too.
@@ -188,8 +225,7 @@ impl Late<'_> {
         // SAFETY: `old` is a row of the log, and these are the types just checked.
         unsafe {
             let old = old.read((*log.raw()).rd_att);
-            let values = numbers(self.layout.types.len())
-                .map(|column| old.get(column).filter(|_| is_leaving || column.get() == 1));
+            let values = numbers(self.layout.types.len()).map(|column| old.get(column));
             changed.append(values.chain([Datum::from(is_leaving), pg_sys::GetCurrentTimestamp().into()].map(Some)));
         }
     }
@@ -197,13 +233,14 @@ impl Late<'_> {
     /// Deals with an UPDATE of a row that is behind the horizon, or about to be.
     pub fn updated(&self, old: &OwnedTuple, from: i64, new: Tuple) {
         let (copy, to) = (self.copy(new), self.layout.moment(new));
-        let ([before, after], is_same) = self.evaluate([old, &copy]);
-        let is_sound = before.failure.is_none() && after.failure.is_none();
+        let ([before, after], changes) = self.evaluate([old, &copy]);
+        let was_counted = self.was_counted(old, from, before.failure.is_some());
+        let is_sound = was_counted == Some(true) && after.failure.is_none();
         let mut is_late = to.is_some_and(|to| to < self.horizon.announced);
-        if is_sound && is_same {
+        if is_sound && changes.is_empty() {
             is_late = false;
         // A row on which an expression raises was never counted, so mending it is like inserting it.
-        } else if before.failure.is_none() {
+        } else if was_counted != Some(false) {
             let must_pass = from >= self.horizon.committed
                 || is_replica()
                 || self.follows_a_reference(&self.changed_columns(old, &copy), new);
@@ -213,7 +250,10 @@ impl Late<'_> {
                     "Its old values cannot be taken out of the sketches. Deleting the row keeps its counts.",
                 )
             };
-            let stays = is_sound && to.is_some_and(|to| self.horizon.side_of(to) == self.horizon.side_of(from));
+            let kept = to.filter(|&to| is_sound && self.horizon.side_of(to) == self.horizon.side_of(from));
+            // Counts can leave only the group that is known to have them.
+            let is_restated = self.is_restated(from, kept.unwrap_or(from), kept.map_or(Vec::new(), |_| changes));
+            let stays = kept.is_some() || is_restated || was_counted.is_none();
             self.list(changed, old, !stays && before.is_counted);
             is_late &= !stays;
         }

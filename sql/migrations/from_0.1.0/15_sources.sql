@@ -15,10 +15,16 @@ CREATE TABLE sketch_internal.reject (
   at           timestamptz,
   digest       text,
   is_dismissed boolean NOT NULL,
+  copies       bigint NOT NULL,
   PRIMARY KEY (rollup_id, at, digest)
 );
 COMMENT ON TABLE sketch_internal.reject IS
   'where a refresh has left out a row on which an expression raised; the row itself is read from the source';
+
+CREATE TABLE sketch_internal.restated (rollup_id integer NOT NULL, at timestamptz NOT NULL);
+CREATE INDEX restated_at ON sketch_internal.restated (rollup_id, at);
+COMMENT ON TABLE sketch_internal.restated IS
+  'the times of expired rows that an update has given another group, sum or time than they are counted with';
 
 CREATE TABLE sketch_internal.dismissal (
   rollup_id    integer NOT NULL,
@@ -46,9 +52,3 @@ UNION SELECT rollup_id, unnest(departed), true FROM sketch_internal.source_tree;
 ALTER TABLE sketch_internal.source_tree ADD dropped text[] NOT NULL DEFAULT '{}';
 COMMENT ON TABLE sketch_internal.source_tree IS
   'what a restore has dropped of a rollup; a dump ends each with this row';
-
--- ALTER TRIGGER ... NO DEPENDS would lock the application's tables.
-DELETE FROM pg_depend d USING pg_trigger t
-WHERE (d.classid, d.objid, d.deptype) = (t.tableoid, t.oid, 'x') AND t.tgfoid = 'sketch_internal.capture'::regproc
-  AND NOT EXISTS (SELECT FROM sketch_internal.rollup r
-                  WHERE r.source = t.tgrelid AND t.tgname ~ format('^pg_sketch_%s_', r.id));

@@ -1,0 +1,56 @@
+-- What the trigger asks about an UPDATE behind the horizon.
+
+CREATE OR REPLACE FUNCTION sketch_internal.follows_reference(relation regclass, column_number integer, is_null boolean)
+  RETURNS boolean STABLE LANGUAGE sketch_definer AS $$
+BEGIN
+  RETURN EXISTS (
+    SELECT FROM pg_constraint WHERE conrelid = relation AND contype = 'f' AND (
+      (column_number = ANY (conkey) AND (is_null OR confupdtype IN ('c', 'd') OR confdeltype = 'd'))
+      OR conkey && ARRAY(SELECT d.refobjsubid::smallint FROM pg_attrdef a
+                         JOIN pg_depend d ON (d.classid, d.objid, d.refobjid) = (a.tableoid, a.oid, relation)
+                         WHERE (a.adrelid, a.adnum) = (relation, column_number) AND d.refobjsubid <> column_number)));
+END $$;
+COMMENT ON FUNCTION sketch_internal.follows_reference IS
+  'whether a column can have got a value by the action of a foreign key, or be generated from one that can';
+
+CREATE OR REPLACE FUNCTION sketch_internal.was_counted(
+  rollup integer, moment timestamptz, old anyelement, raises boolean
+) RETURNS integer STABLE LANGUAGE sketch_definer AS $$
+DECLARE
+  r sketch_internal.rollup;
+BEGIN
+  IF EXISTS (SELECT FROM sketch_internal.reject
+             WHERE (rollup_id, at) = (rollup, moment) AND digest = sketch_store.digest(old)) THEN
+    RETURN -1;
+  ELSIF NOT EXISTS (SELECT FROM sketch_internal.meaning WHERE (rollup_id, subject) = (rollup, 'definitions')) THEN
+    RETURN CASE WHEN raises THEN -1 ELSE 1 END;
+  END IF;
+  SELECT * INTO r FROM sketch_internal.rollup known WHERE id = rollup;
+  IF NOT raises THEN
+    RETURN CASE WHEN sketch_internal.redefined_since_history(r) IS NULL THEN 1 ELSE 0 END;
+  END IF;
+  -- Unless no refresh has met it yet, it was counted under other definitions.
+  RETURN (SELECT -count(*) FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
+    'SELECT true FROM %s AND sketch_store.digest(source_row) = %L LIMIT 1',
+    sketch_internal.timed_sql(r, sketch_internal.store(r, 'late'), multirange(sketch_internal.instant(moment))),
+    sketch_store.digest(old))) pending(found boolean));
+END $$;
+COMMENT ON FUNCTION sketch_internal.was_counted IS
+  '1 if an expired row was counted as the expressions now have it, -1 if it was left out, and else 0';
+
+CREATE OR REPLACE FUNCTION sketch_internal.is_restated(
+  rollup integer, was timestamptz, becomes timestamptz, changed_inputs integer[]
+) RETURNS boolean LANGUAGE sketch_definer AS $$
+DECLARE
+  is_restated boolean := EXISTS (SELECT FROM sketch_internal.restated WHERE (rollup_id, at) = (rollup, was));
+BEGIN
+  INSERT INTO sketch_internal.restated SELECT rollup, becomes
+  WHERE NOT EXISTS (SELECT FROM sketch_internal.restated WHERE (rollup_id, at) = (rollup, becomes)) AND EXISTS (
+    SELECT FROM pg_attribute
+    WHERE attrelid = format('sketch_store.rollup_%s_late_rows', rollup)::regclass AND attnum = ANY (changed_inputs)
+      AND attname NOT IN (SELECT 'm' || number FROM sketch_internal.measure JOIN sketch_internal.measure_kind
+                          USING (kind) WHERE rollup_id = rollup AND is_sketch));
+  RETURN is_restated;
+END $$;
+COMMENT ON FUNCTION sketch_internal.is_restated IS
+  'whether a row may be counted in another group than it shows; records that of one whose inputs change as it stays';
