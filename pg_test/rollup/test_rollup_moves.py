@@ -35,7 +35,7 @@ def expired(db):
         f"{KEEP}; {PURGE}; {RELOAD}; {PURGE}; {RELOAD}",
         f"{KEEP}; UPDATE events SET note = 'old'; {RELOAD}; {PURGE} AND note = 'old'",
         f"{KEEP}; UPDATE kept SET note = 'new'; {RELOAD}; CALL sketch.refresh(); {PURGE} AND note IS NULL",
-        f"{KEEP}; UPDATE kept SET note = 'new'; ALTER TABLE events ADD id bigserial; {RELOAD}; {PURGE} AND note IS NULL",
+        f"{KEEP}; UPDATE kept SET note = 'new'; ALTER TABLE events ADD id serial; {RELOAD}; {PURGE} AND note IS NULL",
         f"{KEEP}; WITH copied AS ({RELOAD} RETURNING 1) {PURGE} AND (SELECT count(*) FROM copied) > 0",
         f"{KEEP}; {PURGE}; SAVEPOINT s; SELECT sketch.rebuild('visits', source_is_complete => true); ROLLBACK TO s;"
         + RELOAD,
@@ -148,3 +148,12 @@ def test_a_row_that_moves_after_a_change_is_taken_from_no_other_group(db, change
         assert total_events(db) == before + (not is_followed)
         refresh(db)
     assert db.value("SELECT bool_or(has_moved) FROM sketch.late_changes") == is_followed
+
+
+def test_a_pending_change_survives_a_dump(db):
+    db.run("""CREATE DOMAIN tenant AS int NOT NULL; CREATE TABLE e (at timestamptz, t tenant, u int);
+              INSERT INTO e VALUES ('2024-01-10', 1, 1); SELECT sketch.create_rollup('v', 'e', 'at', '{u}', '{t}');
+              SELECT sketch.expire('v', '2024-02-01'); SET session_replication_role = replica; UPDATE e SET t = 2""")
+    restored = db.cluster.dump_and_restore(db)
+    assert restored.rows("SELECT rows, t, events FROM sketch.late_changes, v_1_day") == [(1, 1, 1)]
+    restored.close()

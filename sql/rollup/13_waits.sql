@@ -36,4 +36,4 @@ BEGIN
       HINT = 'Make the call in a transaction of its own.';
   END IF;
 END $$;
-COMMENT ON FUNCTION sketch_internal.require_no_deadlock IS 'makes the caller the victim, and not a writer of the source';
+COMMENT ON FUNCTION sketch_internal.require_no_deadlock IS 'makes the caller the victim, and not a writer';

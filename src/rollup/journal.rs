@@ -241,7 +241,8 @@ unsafe extern "C-unwind" fn on_subtransaction(
 sql_function! {
     fn forget_deleted_rows(_, rollup: i32, starts: i64, ends: i64) {
         with(rollup, |journal| {
-            let Some((first, last)) = journal.deleted_times.filter(|&(first, last)| last >= starts && first < ends) else { return };
+            let touched = journal.deleted_times.filter(|&(first, last)| last >= starts && first < ends);
+            let Some((first, last)) = touched else { return };
             let earlier = Box::new(std::mem::take(journal));
             // If the range cuts them, some have lost their counts and some have not.
             if earlier.is_blind() || first < starts || last >= ends {
