@@ -143,7 +143,8 @@ BEGIN
   END IF;
   FOR relation IN
     SELECT c.oid FROM pg_class c
-    WHERE c.oid IN (SELECT unnest(sketch_internal.members(r, have_left => true))) AND c.relkind = 'r' AND s.formula IS NOT NULL
+    WHERE c.oid IN (SELECT unnest(sketch_internal.members(r, have_left => true)))
+      AND c.relkind = 'r' AND s.formula IS NOT NULL
   LOOP
     BEGIN
       rows_left := (SELECT kept FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
