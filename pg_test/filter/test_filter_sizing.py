@@ -31,11 +31,12 @@ def assert_rate_holds(db, target):
 def test_rate_holds_from_empty(db, target):
     db.run(f"CREATE UNLOGGED TABLE users (username text UNIQUE); {FILTER} WITH (fp_rate = {target})")
     assert info(db)["bytes"] == 2 * 8192
-    sign_up(db, 1, 160_000)
+    # Far enough past the capacity of two stages for any seed.
+    sign_up(db, 1, 200_000)
     assert info(db)["stages"] == 3
     assert_rate_holds(db, target)
     db.run("REINDEX INDEX users_taken")
-    assert info(db)["stages"] == 1 and 160_000 < info(db)["capacity"] < 200_000
+    assert info(db)["stages"] == 1 and 200_000 < info(db)["capacity"] < 250_000
     assert_rate_holds(db, target)
 
 

@@ -111,7 +111,8 @@ def test_every_table_keeps_its_rows(upgraded):
         db = cluster.connect(name)
         assert contents(db) == tables
         for view in db.column("SELECT oid::regclass::text FROM pg_class WHERE relkind = 'v' AND oid >= 16384"):
-            db.run(f"TABLE {view}")
+            # Such a view asks for all time, which a rollup that has dropped buckets refuses.
+            db.run(f"TABLE {view}" + " LIMIT 0" * view.endswith("_between"))
         db.close()
 
 
