@@ -46,6 +46,11 @@ fn numbers(count: usize) -> impl Iterator<Item = NonZeroUsize> {
     (1..=count).filter_map(NonZeroUsize::new)
 }
 
+/// Those of the first `count` columns in which two rows differ.
+fn differences(old: Tuple, new: Tuple, count: usize) -> Vec<NonZeroUsize> {
+    numbers(count).filter(|&column| !old.agrees_with(new, column)).collect()
+}
+
 pub fn place_of(table: Oid, row: ItemPointerData) -> Place {
     (table, pgrx::itemptr::item_pointer_get_both(row))
 }
@@ -166,8 +171,7 @@ impl Late<'_> {
         let log = self.log();
         // SAFETY: both are rows of the log, which is open.
         let [old, new] = [old, new].map(|row| unsafe { row.read((*log.raw()).rd_att) });
-        let changed = numbers(self.layout.columns.len()).filter(|&column| !old.agrees_with(new, column));
-        changed.map(|column| column.get() - 1).collect()
+        differences(old, new, self.layout.columns.len()).iter().map(|column| column.get() - 1).collect()
     }
 
     /// The inputs of two rows, and the numbers of those that differ.
@@ -179,9 +183,8 @@ impl Late<'_> {
             let mut evaluator = Evaluator::new(self.layout.late_rows, arena.memory());
             let inputs = rows.map(|row| arena.memory().enter(|| evaluator.evaluate(row.to_datum(), false)));
             let [old, new] = inputs.each_ref().map(|inputs| inputs.row.read(evaluator.shape()));
-            let changes = numbers((*evaluator.shape()).natts as usize).filter(|&column| !old.agrees_with(new, column));
-            let changes = changes.map(|column| column.get() as i32).collect();
-            (inputs, changes)
+            let changes = differences(old, new, (*evaluator.shape()).natts as usize);
+            (inputs, changes.iter().map(|column| column.get() as i32).collect())
         })
     }
 
