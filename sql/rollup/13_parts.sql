@@ -173,7 +173,7 @@ BEGIN
       SELECT 'the rows of ' || min(name) FROM (
         SELECT sketch_internal.unfilled_tables(r)
         UNION SELECT sketch_internal.store(r, 'fence') WHERE sketch_internal.fenced_at(r) < r.horizon) unfilled(name)
-      WHERE sketch_internal.rollup_of_part(name) = r.id AND name <> sketch_internal.store(r, 'notes')) END;
+      WHERE sketch_internal.rollup_of_part(name) = r.id AND name !~ '_notes$') END;
 END $$;
 COMMENT ON FUNCTION sketch_internal.missing_from_restore IS 'what a rollup that is arriving still lacks, or NULL';
 

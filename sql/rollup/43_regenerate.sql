@@ -39,6 +39,26 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.add_change_log IS 'makes the log of updates behind the horizon, unless it is there';
 
+-- Connections with the library of 0.1.0 write to the parent, and would neither fill a new column nor keep an index.
+CREATE OR REPLACE FUNCTION sketch_internal.add_tenant_notes(r sketch_internal.rollup) RETURNS void
+  LANGUAGE plpgsql AS $$
+DECLARE
+  notes text := sketch_internal.store(r, 'tenant_notes');
+  tenant text := (SELECT sketch_internal.column_sql(a) FROM pg_attribute a
+                  WHERE attrelid = sketch_internal.level_table(r, 1)::regclass AND attname = 'd1');
+BEGIN
+  IF to_regclass(notes) IS NULL THEN
+    EXECUTE format($sql$
+      CREATE TABLE %1$s (%2$s) INHERITS (%3$s) USING heap; CREATE INDEX ON %1$s (starts%4$s);
+      COMMENT ON TABLE %1$s IS %5$L $sql$,
+      notes, tenant, sketch_internal.store(r, 'notes'), CASE WHEN tenant IS NOT NULL THEN ', d1' END,
+      'pg_sketch: part of rollup ' || r.name);
+    PERFORM sketch_internal.protect_table(notes::regclass);
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.add_tenant_notes IS
+  'makes the table of notes that are for one finest bucket, and for one tenant unless d1 is NULL';
+
 CREATE OR REPLACE FUNCTION sketch_internal.refuse_restored_rows() RETURNS trigger LANGUAGE sketch_definer AS $$
 DECLARE
   holder text := (SELECT name FROM sketch_internal.rollup
@@ -59,7 +79,7 @@ DECLARE
 BEGIN
   FOR stored IN
     SELECT identity FROM sketch_internal.stored_parts(r.id)
-    WHERE kind = 'TABLE' AND identity <> sketch_internal.store(r, 'notes') AND NOT EXISTS (
+    WHERE kind = 'TABLE' AND identity !~ '_notes$' AND NOT EXISTS (
       SELECT FROM pg_trigger WHERE tgrelid = to_regclass(identity) AND tgname = 'refuse_restored_rows')
   LOOP
     EXECUTE format($sql$
@@ -76,6 +96,7 @@ DECLARE
   fronts sketch_internal.front[] := ARRAY(SELECT sketch_internal.fronts(r));
 BEGIN
   PERFORM sketch_internal.add_change_log(r);
+  PERFORM sketch_internal.add_tenant_notes(r);
   PERFORM sketch_internal.make_level_reader(r, l, wants_sketches)
   FROM sketch_internal.level l, unnest('{t,f}'::boolean[]) wants_sketches WHERE l.rollup_id = r.id;
   PERFORM sketch_internal.make_level_view(r, level, wants_sketches, identity)

@@ -47,6 +47,9 @@ BEGIN
   IF rollup_id IS NULL OR EXISTS (SELECT FROM sketch_internal.rollup WHERE id = rollup_id) THEN
     RETURN;
   END IF;
+  IF stored::text ~ '\d_notes$' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = stored) THEN
+    EXECUTE format('DROP TABLE IF EXISTS sketch_store.rollup_%s_tenant_notes', rollup_id);
+  END IF;
   readers := ARRAY(SELECT f FROM sketch_internal.fronts_named(
     (SELECT relname || '_' FROM pg_class WHERE oid = stored)) f WHERE namespace = 'sketch_store'::regnamespace);
   PERFORM sketch_internal.drop_objects(array_agg(kind), array_agg(identity), cascade => true) FROM unnest(readers);

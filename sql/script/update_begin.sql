@@ -20,7 +20,7 @@ BEGIN
         FROM pg_class
         WHERE (relkind = 'r' AND relnamespace IN ('sketch_internal'::regnamespace, 'sketch_store'::regnamespace)
                -- Every writer to a source holds these.
-               AND relname !~ '^rollup_\d+_notes$')
+               AND relname !~ '^rollup_\d+_(tenant_)?notes$')
            OR (relkind = 'v' AND relpersistence = 'p' AND oid IN (
                  SELECT w.ev_class FROM pg_rewrite w JOIN pg_depend d ON (d.classid, d.objid) = (w.tableoid, w.oid)
                  JOIN pg_proc p ON (p.tableoid, p.oid) = (d.refclassid, d.refobjid)

@@ -25,6 +25,13 @@ impl Relation {
         (!relation.is_null()).then(|| Self(relation))
     }
 
+    /// Locks a table for writing and opens it, unless it has been dropped.
+    pub fn try_open_to_write(oid: Oid) -> Option<Self> {
+        // SAFETY: any OID may be tried.
+        let relation = unsafe { pg_sys::try_relation_open(oid, pg_sys::RowExclusiveLock as pg_sys::LOCKMODE) };
+        (!relation.is_null()).then(|| Self(relation))
+    }
+
     /// Opens a relation that this transaction has locked.
     pub fn locked(oid: Oid) -> Self {
         // SAFETY: any OID may be tried.

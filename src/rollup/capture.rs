@@ -1,27 +1,25 @@
-//! Change capture. Each bucket that a transaction touches is noted once, in a table that writers only append to.
+//! Change capture. Each bucket that a transaction touches is noted, in tables that writers only append to.
 //! Behind the horizon a bucket cannot be rebuilt, so there the values of a new row are logged too.
 
 use super::journal::{self, MAX_ROWS};
 use super::late::{Horizon, Late, place_of};
 use super::layout::Layout;
+use super::notes::Noted;
 use super::relation::{open_checked, open_heap};
 use super::time::ALL_TIME;
 use crate::pg::error::raise_with;
 use crate::pg::function::{Texts, call_named};
 use crate::pg::relation::Relation;
 use crate::pg::tuple::Tuple;
-use pgrx::pg_sys::{self, BOOLOID, Datum, Oid, TIMESTAMPTZOID};
+use pgrx::pg_sys::{self, Datum, Oid, TIMESTAMPTZOID};
 use pgrx::{PgSqlErrorCode, pg_guard};
 use sketch_core::Result;
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::num::NonZeroUsize;
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 use std::rc::Rc;
-
-/// Past this, a transaction forgets what it has noted, which costs only repeated notes.
-const MAX_REMEMBERED: usize = 1 << 20;
 
 /// Dropping a partition is otherwise instant, so only this many of its rows are read in case they come back.
 const MAX_ROWS_OF_A_DROP: usize = 1_000_000;
@@ -43,8 +41,7 @@ struct Watch {
 struct Memory {
     transaction: u64,
     horizon: Horizon,
-    last_noted: Range<i64>,
-    noted: BTreeSet<i64>,
+    noted: Noted,
 }
 
 impl Watch {
@@ -96,7 +93,7 @@ impl Recorder<'_> {
     #[inline]
     fn touch(&mut self, row: Tuple) -> Option<i64> {
         let moment = self.layout.moment(row)?;
-        self.note(moment);
+        self.memory.noted.note(self.layout, moment, row);
         (moment < self.memory.horizon.announced).then_some(moment)
     }
 
@@ -153,9 +150,8 @@ impl Recorder<'_> {
         if self.layout.table != self.layout.source {
             self.emptied(usize::MAX);
         } else {
-            self.append_note(ALL_TIME);
+            self.memory.noted.note_all_time(self.layout);
             if self.memory.horizon.announced > ALL_TIME.start && table.is_heap() {
-                self.memory.last_noted = ALL_TIME;
                 self.emptied(MAX_ROWS);
             }
         }
@@ -164,27 +160,6 @@ impl Recorder<'_> {
             // SAFETY: the value is of its type.
             unsafe { call_named([c"sketch_internal", c"raise_barrier"], &[rollup]) };
         }
-    }
-
-    #[inline]
-    fn note(&mut self, moment: i64) {
-        if self.memory.last_noted.contains(&moment) {
-            return;
-        }
-        let bucket = self.layout.bucket(moment);
-        if self.memory.noted.len() == MAX_REMEMBERED {
-            self.memory.noted.clear();
-        }
-        if self.memory.noted.insert(bucket.start) {
-            self.append_note(bucket.clone());
-        }
-        self.memory.last_noted = bucket;
-    }
-
-    fn append_note(&self, times: Range<i64>) {
-        let notes = open_checked(self.layout.notes, pg_sys::NoLock, &[TIMESTAMPTZOID, TIMESTAMPTZOID, BOOLOID]);
-        // SAFETY: these are the types just checked.
-        unsafe { notes.append([times.start.into(), times.end.into(), Datum::from(true)].into_iter().map(Some)) };
     }
 }
 

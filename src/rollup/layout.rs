@@ -3,19 +3,31 @@
 
 use super::relation::{find_relation, refuse};
 use super::time::{TimeZone, finite};
+use crate::pg::list::{downcast, pointers};
 use crate::pg::memory::Context;
-use crate::pg::relation::Relation;
+use crate::pg::relation::{ACCESS_SHARE, Relation};
 use crate::pg::tuple::Tuple;
 use crate::pg::value::ValueHasher;
-use pgrx::pg_sys::{self, Oid};
+use pgrx::pg_sys::{self, NodeTag, Oid};
 use sketch_core::Result;
 use sketch_core::calendar::Width;
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
+const STORE: &CStr = c"sketch_store";
+
 unsafe extern "C-unwind" {
     fn typeInheritsFrom(subclass: Oid, superclass: Oid) -> bool;
+}
+
+/// The column of a table that the first dimension is a copy of.
+#[derive(Clone, Copy)]
+pub struct Tenant {
+    pub column: NonZeroUsize,
+    /// The dimension's type, whose values are stored as the column's are.
+    pub type_oid: Oid,
+    pub len: i16,
 }
 
 pub struct Layout {
@@ -29,6 +41,8 @@ pub struct Layout {
     /// The columns of the table that the rollup reads, time first, in the order of the late log.
     pub columns: Vec<NonZeroUsize>,
     pub types: Vec<Oid>,
+    pub tenant: Option<Tenant>,
+    tenant_notes: CString,
     time_type: Oid,
     width: Width,
     zone: TimeZone,
@@ -53,6 +67,12 @@ impl Layout {
             let numbers: Vec<i16> = source_columns.iter().map(here).collect();
             let types: Vec<Oid> = numbers.iter().map(|&number| pg_sys::get_atttype(table, number)).collect();
             let checked = |&number: &i16| NonZeroUsize::new(number.max(0) as usize).expect("columns are inherited");
+            let copied = stored_relation(number(id), "rows").and_then(|rows| copied_tenant(rows, source));
+            let tenant = copied.map(|(column, type_oid)| Tenant {
+                column: checked(&here(&column)),
+                type_oid,
+                len: pg_sys::get_typlen(type_oid),
+            });
             Ok(Some(Self {
                 rollup: number(id) as i32,
                 table,
@@ -62,6 +82,8 @@ impl Layout {
                 late,
                 late_rows,
                 columns: numbers.iter().map(checked).collect(),
+                tenant,
+                tenant_notes: stored_name(number(id), "tenant_notes"),
                 time_type: pg_sys::getBaseType(types[0]),
                 types,
                 width: Width::new(number(months), i128::from(number(seconds)) * 1_000_000)?,
@@ -92,14 +114,60 @@ impl Layout {
         stored_relation(self.rollup.into(), "changed")
     }
 
+    /// Such a catalog lacks this too.
+    pub fn tenant_notes(&self) -> Option<Oid> {
+        find_relation(STORE, &self.tenant_notes)
+    }
+
     pub fn bucket(&self, moment: i64) -> Range<i64> {
         self.zone.bucket(self.width, moment)
     }
 }
 
+fn stored_name(rollup: i64, part: &str) -> CString {
+    CString::new(format!("rollup_{rollup}_{part}")).expect("the name holds no NUL")
+}
+
 fn stored_relation(rollup: i64, part: &str) -> Option<Oid> {
-    let name = CString::new(format!("rollup_{rollup}_{part}")).expect("the name holds no NUL");
-    find_relation(c"sketch_store", &name)
+    find_relation(STORE, &stored_name(rollup, part))
+}
+
+/// The column of the source that a view shows unchanged as `d1`, and the type that it has there.
+fn copied_tenant(rows: Oid, source: Oid) -> Option<(i16, Oid)> {
+    let view = Relation::try_open(rows).filter(|view| view.kind() == pg_sys::RELKIND_VIEW)?;
+    // SAFETY: the query of a view lives while that is open. Its lock is given back once it is closed, since an update
+    // may replace the view and must not wait for writers.
+    unsafe {
+        let query = &*pg_sys::get_view_query(view.raw());
+        let mut entries = pointers::<pg_sys::TargetEntry>(query.targetList).iter().map(|&entry| &*entry);
+        let first = entries.find(|entry| !entry.resname.is_null() && CStr::from_ptr(entry.resname) == c"d1");
+        let copied = first.and_then(|entry| {
+            let column = downcast::<pg_sys::Var>(unconverted(entry.expr.cast()), NodeTag::T_Var)?;
+            let table = *pointers::<pg_sys::RangeTblEntry>(query.rtable).get(column.varno as usize - 1)?;
+            ((*table).relid == source && column.varattno > 0)
+                .then(|| (column.varattno, pg_sys::exprType(entry.expr.cast())))
+        });
+        drop(view);
+        pg_sys::UnlockRelationOid(rows, ACCESS_SHARE);
+        copied
+    }
+}
+
+/// An expression without the casts that leave the bytes of its value as they are.
+///
+/// # Safety
+/// `node` is an expression.
+unsafe fn unconverted(node: *mut pg_sys::Node) -> *mut pg_sys::Node {
+    // SAFETY: by this function's contract. The tag says what a node is.
+    unsafe {
+        let inner = match (*node).type_ {
+            NodeTag::T_RelabelType => (*node.cast::<pg_sys::RelabelType>()).arg,
+            NodeTag::T_CoerceToDomain => (*node.cast::<pg_sys::CoerceToDomain>()).arg,
+            NodeTag::T_CollateExpr => (*node.cast::<pg_sys::CollateExpr>()).arg,
+            _ => return node,
+        };
+        unconverted(inner.cast())
+    }
 }
 
 /// The table, and the numbers of its columns, that a view lists.
@@ -111,7 +179,7 @@ fn viewed_columns(view: Oid) -> (Oid, Vec<i16>) {
             refuse(&view, "it is not a view");
         }
         let list = (*pg_sys::get_view_query(view.raw())).targetList;
-        let entries = crate::pg::list::pointers::<pg_sys::TargetEntry>(list);
+        let entries = pointers::<pg_sys::TargetEntry>(list);
         entries.iter().map(|&entry| ((*entry).resorigtbl, (*entry).resorigcol)).collect()
     };
     match entries.first() {

@@ -8,6 +8,7 @@ mod inputs;
 mod journal;
 mod late;
 mod layout;
+mod notes;
 mod relation;
 mod roles;
 mod time;
