@@ -79,7 +79,8 @@ DECLARE
   replayed record;
 BEGIN
   PERFORM sketch_internal.require_same_meaning(r);
-  PERFORM sketch_internal.request_rebuild(r, suspect);
+  -- These notes are for all tenants: the subject may be in a sketch of one that has no row of it left.
+  PERFORM sketch_internal.request_rebuild(r, suspect + sketch_internal.noted(r));
   r := sketch_internal.catch_up(r);
   WITH listed AS (
     INSERT INTO sketch_internal.erasure_bucket

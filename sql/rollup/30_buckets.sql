@@ -1,7 +1,7 @@
 -- Writing buckets. Callers hold the rollup's lock.
 
 CREATE OR REPLACE FUNCTION sketch_internal.replace_sql(
-  r sketch_internal.rollup, level integer, condition text, query text
+  r sketch_internal.rollup, level integer, condition text, query text, removed_columns text DEFAULT NULL
 ) RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
   dimensions integer[] := sketch_internal.all_dimensions(r);
@@ -13,50 +13,50 @@ BEGIN
   -- Rows are stored in order, so that a range lies on few pages. MATERIALIZED keeps the planner from
   -- getting that order by sorting the raw rows.
   RETURN format($sql$
-    WITH removed AS (DELETE FROM %1$s WHERE %2$s),
+    WITH removed AS (DELETE FROM %1$s WHERE %2$s%7$s),
     built AS MATERIALIZED (%5$s),
     added AS (INSERT INTO %1$s (%3$s, wide) SELECT %3$s, %4$s FROM built ORDER BY bucket%6$s
               RETURNING bucket%6$s, overflow, m0)$sql$,
     sketch_internal.level_table(r, level), condition, listed,
     CASE WHEN has_long_tenants THEN 'octet_length(concat(d1)) > 250' ELSE 'false' END, query,
-    sketch_internal.columns_sql(', d%s', dimensions[:1]));
+    sketch_internal.columns_sql(', d%s', dimensions[:1]), ' RETURNING ' || removed_columns);
 END $$;
 COMMENT ON FUNCTION sketch_internal.replace_sql IS
   'a WITH clause that swaps some rows of a level for those of a query, which may read them';
 
-CREATE OR REPLACE FUNCTION sketch_internal.collapse_overflows(
-  r sketch_internal.rollup, level integer, buckets timestamptz[]
-) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.collapse_overflows(r sketch_internal.rollup, level integer, condition text)
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   level_table text := sketch_internal.level_table(r, level);
   labels integer[] := (sketch_internal.all_dimensions(r))[2:];
-  -- Arrays, unlike plain values, are equal when both hold NULL.
+  -- A join would be planned for the few rows that statistics know of, and read every tenant once for each row.
   runaway text := format(
-    'bucket = ANY (%2$L) AND (bucket, ARRAY[ROW(d1)]) IN (SELECT bucket, ARRAY[ROW(d1)] FROM %1$s '
-    'WHERE bucket = ANY (%2$L) GROUP BY bucket, d1 HAVING count(*) > %3$s OR count(overflow) > 0)',
-    level_table, buckets, r.max_groups);
+    'ctid = ANY (ARRAY(SELECT ctid FROM (SELECT ctid, count(*) OVER tenant > %s OR count(overflow) OVER tenant > 0 '
+    'FROM %s WHERE %s WINDOW tenant AS (PARTITION BY bucket, d1)) judged(ctid, is_runaway) WHERE is_runaway))',
+    r.max_groups, level_table, condition);
   o record;
 BEGIN
-  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), sketch_internal.replace_sql(
+  SELECT * INTO o FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), sketch_internal.replace_sql(
     r, level, runaway, format(
       'SELECT bucket, d1%s, coalesce(max(overflow), 1 + array_position(ARRAY[%2$s], greatest(%2$s))) AS overflow%3$s '
-      'FROM %4$s WHERE %5$s GROUP BY bucket, d1',
+      'FROM removed GROUP BY bucket, d1',
       sketch_internal.columns_sql(format(', (NULL::%s).d%%1$s', level_table), labels),
       substr(sketch_internal.columns_sql(', count(DISTINCT d%s)', labels), 2),
-      sketch_internal.measures_sql(r, sketch_internal.all_measures(r), 'merge'), level_table, runaway)
-  ) || ' SELECT');
-  FOR o IN SELECT * FROM sketch_internal.overflows_in(
-    r, level, (SELECT range_agg(tstzrange(b, b + interval '1 second')) FROM unnest(buckets) b), '{}'
-  ) LOOP
-    RAISE WARNING USING ERRCODE = 'program_limit_exceeded',
-      MESSAGE = format('dimension "%s" of rollup "%s" makes more than %s groups for %s in a bucket of %s',
-                       o.runaway, r.name, r.max_groups, o.tenant, (sketch_internal.level_of(r, level)).name),
-      DETAIL = 'Only totals are stored there. Groups are read from the source until its rows expire.',
-      HINT = 'Mend the label, or raise max_groups with sketch.alter_rollup. See the view sketch.overflows.';
-  END LOOP;
+      sketch_internal.measures_sql(r, sketch_internal.all_measures(r), 'merge')), removed_columns => '*'
+  ) || ' SELECT CASE WHEN num_nulls(d1) = 0 THEN concat(d1) END, min(overflow), count(*) OVER () - 1 '
+       'FROM added GROUP BY d1 ORDER BY d1 LIMIT 1') first(tenant text, overflow integer, others bigint);
+  RAISE WARNING USING ERRCODE = 'program_limit_exceeded',
+    MESSAGE = (
+      SELECT format('dimension "%s" of rollup "%s" makes more than %s groups for %s in a bucket of %s%s',
+                    names[o.overflow], r.name, r.max_groups, jsonb_build_object(names[1], o.tenant),
+                    (sketch_internal.level_of(r, level)).name,
+                    '; other tenants with too many groups: ' || nullif(o.others, 0))
+      FROM (SELECT array_agg(name ORDER BY number) FROM sketch_internal.dimension WHERE rollup_id = r.id) d(names)),
+    DETAIL = 'Only totals are stored there. Groups are read from the source until its rows expire.',
+    HINT = 'Mend the label, or raise max_groups with sketch.alter_rollup. See the view sketch.overflows.';
 END $$;
 COMMENT ON FUNCTION sketch_internal.collapse_overflows IS
-  'leaves one total for each tenant that has too many groups in a bucket; '
+  'leaves one total for each tenant that has too many groups in a bucket, among some rows of a level; '
   'its overflow column is the dimension with most values';
 
 CREATE OR REPLACE FUNCTION sketch_internal.at_finest_kept(
@@ -68,38 +68,59 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.at_finest_kept IS 'the part of a set of times that no finer level keeps';
 
+CREATE OR REPLACE FUNCTION sketch_internal.buckets_in(r sketch_internal.rollup, level integer, ranges tstzmultirange)
+  RETURNS SETOF sketch_internal.bucket STABLE LANGUAGE plpgsql
+  -- A plan made while the table was small would read all of it for each range.
+  SET enable_seqscan = off AS $$
+BEGIN
+  RETURN QUERY SELECT found.* FROM unnest(ranges) part, LATERAL (
+    SELECT * FROM sketch_internal.bucket b
+    WHERE (b.rollup_id, b.level) = (r.id, buckets_in.level) AND starts >= lower(part) AND starts < upper(part) OFFSET 0
+  ) found;
+END $$;
+COMMENT ON FUNCTION sketch_internal.buckets_in IS 'the buckets of a level that start in a set of times';
+
 CREATE OR REPLACE FUNCTION sketch_internal.store_buckets(
-  r sketch_internal.rollup, level integer, ranges tstzmultirange, query text, changed tstzmultirange DEFAULT '{}'
+  r sketch_internal.rollup, level integer, ranges tstzmultirange, query text, changed tstzmultirange DEFAULT '{}',
+  only_rows text DEFAULT NULL
 ) RETURNS void LANGUAGE plpgsql AS $$
 #variable_conflict use_column
 DECLARE
   l sketch_internal.level := sketch_internal.level_of(r, level);
   has_labels boolean := cardinality(sketch_internal.all_dimensions(r)) > 1;
+  replaced text := coalesce(only_rows, sketch_internal.ranges_sql('bucket', ranges));
+  rest text;
   overflowing timestamptz[];
 BEGIN
   PERFORM sketch_internal.require_same_meaning(r) WHERE ranges && sketch_internal.misplaced(r);
   changed := sketch_internal.at_finest_kept(r, l.number, changed);
+  -- The other tenants' rows are not read to count their events, and only where a bucket overflows to see if they do.
+  IF only_rows IS NOT NULL THEN
+    rest := format(' UNION ALL SELECT bucket, -m0, false, false FROM removed UNION ALL SELECT bucket, 0, false, true '
+                   'FROM %s WHERE overflow IS NOT NULL AND bucket = ANY (%L) AND (%s) IS NOT TRUE',
+      sketch_internal.level_table(r, l.number),
+      ARRAY(SELECT starts FROM sketch_internal.buckets_in(r, l.number, ranges) WHERE overflows), only_rows);
+  END IF;
   WITH built AS (
     SELECT * FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), format(
-      '%s SELECT bucket, sum(events)::bigint, bool_or(overflows)
-          FROM (SELECT bucket, sum(m0) AS events, count(*) > %s OR count(overflow) > 0 AS overflows
-                FROM added GROUP BY bucket%s) tenants
+      '%s SELECT bucket, sum(events)::bigint, bool_or(overflows), bool_or(others_overflow)
+          FROM (SELECT bucket, sum(m0) AS events, count(*) > %s OR count(overflow) > 0 AS overflows,
+                       false AS others_overflow
+                FROM added GROUP BY bucket%s%s) tenants
           GROUP BY bucket',
-      sketch_internal.replace_sql(r, l.number, sketch_internal.ranges_sql('bucket', ranges), query), r.max_groups,
-      CASE WHEN sketch_internal.all_dimensions(r) <> '{}' THEN ', d1' END
-    )) built(starts timestamptz, events bigint, overflows boolean)
-  ), earlier AS (
-    SELECT b.* FROM unnest(ranges) part, LATERAL (
-      SELECT * FROM sketch_internal.bucket
-      WHERE rollup_id = r.id AND level = l.number AND starts >= lower(part) AND starts < upper(part) OFFSET 0) b
+      sketch_internal.replace_sql(r, l.number, replaced, query, CASE WHEN only_rows IS NOT NULL THEN 'bucket, m0' END),
+      r.max_groups, CASE WHEN sketch_internal.all_dimensions(r) <> '{}' THEN ', d1' END, rest
+    )) built(starts timestamptz, events bigint, overflows boolean, others_overflow boolean)
   ), written AS (
     SELECT starts, sketch.bucket_end(starts, l.width, r.time_zone) AS ends, coalesce(earlier.version, 0) + 1 AS version,
-           coalesce(earlier.events, 0) AS events_before, coalesce(built.events, 0) AS events,
-           has_labels AND built.overflows IS TRUE AS overflows
-    FROM built FULL JOIN earlier USING (starts) WHERE built.events > 0 OR earlier.events > 0
+           coalesce(earlier.events, 0) AS events_before,
+           coalesce(built.events, 0) + coalesce(CASE WHEN only_rows IS NOT NULL THEN earlier.events END, 0) AS events,
+           has_labels AND built.overflows IS TRUE AS overflows, others_overflow IS TRUE AS others_overflow
+    FROM built FULL JOIN sketch_internal.buckets_in(r, l.number, ranges) earlier USING (starts)
+    WHERE built.events > 0 OR earlier.events > 0
   ), versions AS (
-    INSERT INTO sketch_internal.bucket SELECT r.id, l.number, starts, ends, version, events, overflows, now()
-    FROM written
+    INSERT INTO sketch_internal.bucket
+    SELECT r.id, l.number, starts, ends, version, events, overflows OR others_overflow, now() FROM written
     ON CONFLICT (rollup_id, level, starts) DO UPDATE
     SET ends = excluded.ends, version = excluded.version, events = excluded.events, overflows = excluded.overflows,
         built_at = excluded.built_at
@@ -109,51 +130,98 @@ BEGIN
   )
   SELECT array_agg(starts) INTO overflowing FROM written WHERE overflows;
   IF overflowing IS NOT NULL THEN
-    PERFORM sketch_internal.collapse_overflows(r, l.number, overflowing);
+    PERFORM sketch_internal.collapse_overflows(
+      r, l.number, format('bucket = ANY (%L) AND (%s)', overflowing, coalesce(only_rows, 'true')));
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.store_buckets IS
-  'replaces whole buckets of a level by the rows of a query, raises their versions, '
+  'replaces buckets of a level, or only some whole tenants in them, by the rows of a query, raises their versions, '
   'and enters corrections where rows changed';
 
+CREATE OR REPLACE FUNCTION sketch_internal.has_time_index(r sketch_internal.rollup)
+  RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  time_column name := (sketch_internal.time_column(r)).attname;
+BEGIN
+  RETURN EXISTS (
+    SELECT FROM sketch_internal.member t JOIN pg_index i ON i.indrelid = t.relation AND i.indisvalid
+    JOIN pg_class c ON c.oid = i.indexrelid JOIN pg_am am ON am.oid = c.relam AND am.amname = 'btree'
+    JOIN pg_attribute a ON (a.attrelid, a.attnum) = (i.indrelid, i.indkey[0]) AND a.attname = time_column
+    WHERE t.rollup_id = r.id AND NOT t.has_left);
+END $$;
+COMMENT ON FUNCTION sketch_internal.has_time_index IS
+  'whether the source has a B-tree that starts with the time column';
+
 CREATE OR REPLACE FUNCTION sketch_internal.rebuild_level(
-  r sketch_internal.rollup, level integer, ranges tstzmultirange, changed tstzmultirange DEFAULT '{}'
+  r sketch_internal.rollup, level integer, ranges tstzmultirange, changed tstzmultirange DEFAULT '{}',
+  shares sketch_internal.share[] DEFAULT NULL
 ) RETURNS void LANGUAGE plpgsql
   -- The planner takes each time for a group of its own, and would sort every row.
   SET enable_sort = off AS $$
 DECLARE
   l sketch_internal.level := sketch_internal.level_of(r, level);
   shape sketch_internal.shape := sketch_internal.whole_shape(r, l.width);
+  most constant integer := sketch_internal.max_ranges();
+  all_ranges tstzrange[];
+  middle timestamptz;
+  share sketch_internal.share;
   pieces tstzmultirange[];
   parts text[];
+  queries text[];
+  conditions text[];
 BEGIN
   ranges := sketch_internal.buckets_around(ranges, l.width, r.time_zone) * l.kept;
+  all_ranges := ARRAY(SELECT unnest(ranges));
   IF isempty(ranges) THEN
     RETURN;
+  ELSIF cardinality(all_ranges) > most AND sketch_internal.has_time_index(r) THEN
+    -- A query for more ranges would read the gaps between them. Halving spares each query a pass over whole sets.
+    middle := lower(all_ranges[(cardinality(all_ranges) + most - 1) / most / 2 * most + 1]);
+    PERFORM sketch_internal.rebuild_level(r, level, ranges * half, changed * half,
+      (SELECT array_agg((filter, times * half)::sketch_internal.share) FROM unnest(shares)))
+    FROM unnest(ARRAY[sketch_internal.span('-infinity', middle), sketch_internal.span(middle, 'infinity')]) half;
+    RETURN;
   END IF;
-  pieces := sketch_internal.cover_or_fail(r, ranges, sketch_internal.levels_dividing(r, l.width, level));
-  parts := sketch_internal.piece_parts(r, pieces, shape, totals_suffice => true);
-  PERFORM sketch_internal.store_buckets(r, level, ranges,
-    CASE WHEN pieces[0] = ranges THEN parts[1] ELSE sketch_internal.merge_sql(r, parts, shape) END, changed);
+  FOREACH share IN ARRAY coalesce(shares, ARRAY[('{}', ranges)::sketch_internal.share]) LOOP
+    share.times := sketch_internal.buckets_around(share.times, l.width, r.time_zone) * ranges;
+    CONTINUE WHEN isempty(share.times);
+    shape.filters := ARRAY[share.filter];
+    pieces := sketch_internal.cover_or_fail(r, share.times, sketch_internal.levels_dividing(r, l.width, level));
+    parts := sketch_internal.piece_parts(r, pieces, shape, totals_suffice => true);
+    queries := queries || CASE WHEN pieces[0] = share.times THEN parts[1]
+                               ELSE sketch_internal.merge_sql(r, parts, shape) END;
+    -- Naming wide lets it use the partial indexes.
+    conditions := conditions || format('%s%s AND (wide OR NOT wide)',
+      sketch_internal.ranges_sql('bucket', share.times), sketch_internal.filters_sql(r, shape.filters));
+  END LOOP;
+  PERFORM sketch_internal.store_buckets(r, level, ranges, array_to_string(queries, ' UNION ALL '), changed,
+    only_rows => CASE WHEN shares IS NOT NULL THEN array_to_string(conditions, ' OR ') END);
 END $$;
 COMMENT ON FUNCTION sketch_internal.rebuild_level IS
-  'rebuilds the buckets of one level around a set of times, '
+  'rebuilds the buckets of one level around a set of times, or only some shares that together span them, '
   'from finer levels where they are kept and else from the source';
 
 CREATE OR REPLACE FUNCTION sketch_internal.rebuild_buckets(
-  r sketch_internal.rollup, ranges tstzmultirange, changed tstzmultirange DEFAULT '{}'
+  r sketch_internal.rollup, ranges tstzmultirange, changed tstzmultirange DEFAULT '{}',
+  shares sketch_internal.share[] DEFAULT '{}'
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   unsettled tstzmultirange := sketch_internal.unsettled(r);
+  shared tstzmultirange := (SELECT coalesce(range_agg(times), '{}') FROM unnest(shares));
   l sketch_internal.level;
+  spared tstzmultirange;
 BEGIN
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id ORDER BY number LOOP
+    spared := sketch_internal.expired(r) + sketch_internal.buckets_around(unsettled, l.width, r.time_zone);
+    PERFORM sketch_internal.rebuild_level(r, l.number, ranges - spared, changed);
+    CONTINUE WHEN isempty(shared);
     PERFORM sketch_internal.rebuild_level(r, l.number,
-      ranges - sketch_internal.expired(r) - sketch_internal.buckets_around(unsettled, l.width, r.time_zone), changed);
+      shared - spared - sketch_internal.buckets_around(ranges - spared, l.width, r.time_zone), changed, shares);
   END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_internal.rebuild_buckets IS
-  'rebuilds every level from the source around a set of times, as far as it is ahead of the horizon';
+  'rebuilds every level from the source around a set of times, and elsewhere the shares of some tenants, '
+  'as far as it is ahead of the horizon';
 
 CREATE OR REPLACE FUNCTION sketch_internal.request_rebuild(r sketch_internal.rollup, ranges tstzmultirange)
   RETURNS void LANGUAGE plpgsql AS $$

@@ -1,69 +1,130 @@
 -- Turning notes into buckets, a batch at a time.
 
-CREATE OR REPLACE FUNCTION sketch_internal.has_time_index(r sketch_internal.rollup)
-  RETURNS boolean STABLE LANGUAGE plpgsql AS $$
-DECLARE
-  time_column name := (sketch_internal.time_column(r)).attname;
+CREATE OR REPLACE FUNCTION sketch_internal.noted_tenant_sql(r sketch_internal.rollup) RETURNS text
+  STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN EXISTS (
-    SELECT FROM sketch_internal.member t JOIN pg_index i ON i.indrelid = t.relation AND i.indisvalid
-    JOIN pg_class c ON c.oid = i.indexrelid JOIN pg_am am ON am.oid = c.relam AND am.amname = 'btree'
-    JOIN pg_attribute a ON (a.attrelid, a.attnum) = (i.indrelid, i.indkey[0]) AND a.attname = time_column
-    WHERE t.rollup_id = r.id AND NOT t.has_left);
+  RETURN CASE WHEN sketch_internal.all_dimensions(r) = '{}' THEN 'NULL::integer' ELSE 'd1' END;
 END $$;
-COMMENT ON FUNCTION sketch_internal.has_time_index IS
-  'whether the source has a B-tree that starts with the time column';
+COMMENT ON FUNCTION sketch_internal.noted_tenant_sql IS 'an expression for the tenant of a row of tenant_notes';
 
-CREATE OR REPLACE FUNCTION sketch_internal.batch_end(
-  r sketch_internal.rollup, pending tstzmultirange, batch_rows bigint
-) RETURNS timestamptz STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.batch_end(r sketch_internal.rollup, starts timestamptz, batch_rows bigint)
+  RETURNS timestamptz STABLE LANGUAGE plpgsql AS $$
+<<batch>>
 DECLARE
+  owner oid := sketch_internal.owner_of(r.source);
+  width interval := (sketch_internal.level_of(r, 1)).width;
+  is_indexed boolean := sketch_internal.has_time_index(r);
+  batch_notes constant integer := 100000;
   ends timestamptz := 'infinity';
+  pending tstzmultirange;
+  for_tenants tstzmultirange;
+  slice tstzmultirange;
+  seen record;
 BEGIN
-  IF isempty(pending) THEN
-    RETURN ends;
-  ELSIF sketch_internal.has_time_index(r) THEN
-    ends := coalesce((SELECT lower(part) FROM unnest(pending) part OFFSET sketch_internal.max_ranges() LIMIT 1), ends);
+  IF is_indexed THEN
+    -- So that no batch reads the notes of all that follow it.
+    SELECT coalesce(sketch.bucket_end(min(at), width, r.time_zone), ends) INTO ends
+    FROM sketch_internal.query_as(owner, format(
+      'SELECT starts FROM %s WHERE starts >= %L ORDER BY starts OFFSET %s LIMIT 1',
+      sketch_internal.store(r, 'tenant_notes'), starts, batch_notes)) last(at timestamptz);
   ELSE
     -- Each batch reads the whole source, so there must be few.
     batch_rows := greatest(batch_rows, (
       SELECT sum(c.reltuples)::bigint / 4 FROM pg_class c
       WHERE c.oid IN (SELECT unnest(sketch_internal.members(r))) AND c.relkind = 'r'));
   END IF;
-  RETURN least(ends, (
-    SELECT sketch.bucket_end(at, (sketch_internal.level_of(r, 1)).width, r.time_zone)
-    FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
-      'SELECT at FROM %s ORDER BY t OFFSET %s LIMIT 1',
-      sketch_internal.rows_sql(r, pending * sketch_internal.span('-infinity', ends), part => 'times'), batch_rows
-    )) last(at timestamptz)
-    WHERE at <@ pending));
+  SELECT times * sketch_internal.span(greatest(starts, r.horizon), ends), times - coalesce(for_all, '{}')
+  INTO pending, for_tenants FROM sketch_internal.query_as(owner, format($sql$
+    SELECT range_agg(tstzrange(starts, ends)), range_agg(tstzrange(starts, ends)) FILTER (WHERE is_for_all)
+    FROM (SELECT starts, ends, true FROM ONLY %1$s WHERE %3$s
+          UNION SELECT starts, ends, num_nulls(%4$s) > 0 FROM %2$s WHERE %3$s) notes(starts, ends, is_for_all) $sql$,
+    sketch_internal.store(r, 'notes'), sketch_internal.store(r, 'tenant_notes'),
+    format('starts < %L AND ends > %L', ends, starts), sketch_internal.noted_tenant_sql(r)
+  )) notes(times tstzmultirange, for_all tstzmultirange);
+  -- To count a bucket's rows would take longer than to rebuild a few of its tenants, so its stored size has to do.
+  SELECT least(batch.ends, min(b.ends) FILTER (WHERE so_far > batch_rows)),
+         pending - coalesce(range_agg(tstzrange(b.starts, b.ends)), '{}')
+  INTO ends, pending FROM (SELECT *, sum(events) OVER (ORDER BY stored.starts) AS so_far
+                           FROM sketch_internal.buckets_in(r, 1, for_tenants * pending) stored WHERE events > 0) b;
+  FOR slice IN
+    SELECT range_agg(part) FROM unnest(pending * sketch_internal.span(starts, ends)) WITH ORDINALITY parts(part, place)
+    GROUP BY CASE WHEN is_indexed THEN (place - 1) / sketch_internal.max_ranges() END ORDER BY 1
+  LOOP
+    SELECT * INTO seen FROM sketch_internal.query_as(owner, format(
+      'SELECT count(*), max(at) FROM (SELECT at FROM %s ORDER BY t LIMIT %s) first',
+      sketch_internal.rows_sql(r, slice, part => 'times'), least(batch_rows, 1e18) + 1
+    )) counted(rows bigint, last timestamptz);
+    IF seen.rows > batch_rows THEN
+      RETURN least(ends, sketch.bucket_end(seen.last, width, r.time_zone));
+    END IF;
+    batch_rows := batch_rows - seen.rows;
+  END LOOP;
+  RETURN ends;
 END $$;
 COMMENT ON FUNCTION sketch_internal.batch_end IS 'the bucket boundary that ends a batch of about so many pending rows';
+
+CREATE OR REPLACE FUNCTION sketch_internal.doubted_for_all(r sketch_internal.rollup, noted tstzmultirange)
+  RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  slack interval := (sketch_internal.meaning_of(r, 'zone', false)).slack;
+BEGIN
+  IF slack IS NOT NULL THEN
+    RETURN sketch_internal.widened(noted, slack);
+  END IF;
+  RETURN noted * (
+    SELECT coalesce(range_agg(tstzrange(c.starts, sketch.bucket_end(c.starts, l.width, r.time_zone))), '{}')
+           + sketch_internal.rejected_times(r, noted)
+    FROM sketch_internal.bucket_check c JOIN sketch_internal.level l ON (l.rollup_id, l.number) = (c.rollup_id, c.level)
+    WHERE c.rollup_id = r.id AND c.is_mismatch);
+END $$;
+COMMENT ON FUNCTION sketch_internal.doubted_for_all IS
+  'where, around some noted times, the rows of tenants without a note may be wrong too';
 
 CREATE OR REPLACE FUNCTION sketch_internal.consume_notes(r sketch_internal.rollup, starts timestamptz, ends timestamptz)
   RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   batch tstzmultirange := sketch_internal.span(starts, ends);
+  tenant text := (SELECT name FROM sketch_internal.dimension WHERE (rollup_id, number) = (r.id, 1));
+  -- To list more costs more than it spares.
+  most_tenants constant integer := 10000;
   taken record;
 BEGIN
   -- Notes go first. The rebuild then sees every row that they stood for, and any later row leaves a note of its own.
-  SELECT * INTO taken FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), format($sql$
-    WITH removed AS (DELETE FROM %1$s WHERE starts < %3$L AND ends > %2$L RETURNING *),
-    taken AS (SELECT tstzrange(starts, ends) AS part, is_change FROM removed GROUP BY starts, ends, is_change),
+  -- Tenants with about as many noted buckets form a class, and share their times. Each class is one scan of the source.
+  SELECT range_agg(times) * batch AS noted, range_agg(changed) * batch AS changed,
+         range_agg(times) FILTER (WHERE tenants IS NULL) * batch AS for_all,
+         array_agg((jsonb_build_object(tenant, tenants), times * batch)::sketch_internal.share)
+           FILTER (WHERE tenants IS NOT NULL) AS shares
+  INTO taken FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), format($sql$
+    WITH ranges AS (DELETE FROM ONLY %1$s WHERE starts < %4$L AND ends > %3$L RETURNING starts, ends, is_change),
+    buckets AS (DELETE FROM %2$s WHERE starts < %4$L AND ends > %3$L RETURNING starts, ends, is_change, %6$s AS d1),
+    taken AS (
+      SELECT tstzrange(starts, ends) AS part, is_change, d1
+      FROM (TABLE buckets UNION ALL SELECT *, NULL FROM ranges) removed GROUP BY starts, ends, is_change, d1),
     put_back AS (
-      INSERT INTO %1$s SELECT lower(rest), upper(rest), is_change FROM taken, unnest(multirange(part) - %4$L) rest)
-    SELECT range_agg(part), range_agg(part) FILTER (WHERE is_change) FROM taken $sql$,
-    sketch_internal.store(r, 'notes'), starts, ends, batch)) notes(noted tstzmultirange, changed tstzmultirange);
+      INSERT INTO %1$s
+      SELECT DISTINCT lower(rest), upper(rest), is_change FROM taken, unnest(multirange(part) - %5$L) rest
+      WHERE NOT part <@ %5$L::tstzmultirange),
+    tenants AS (
+      SELECT d1, range_agg(part) AS times, range_agg(part) FILTER (WHERE is_change) AS changed,
+             CASE WHEN num_nulls(d1) = 0 THEN floor(ln(count(*)) / ln(8)) END AS class
+      FROM taken GROUP BY d1)
+    SELECT CASE WHEN class IS NOT NULL AND count(*) <= %7$s THEN jsonb_agg(concat(d1)) END,
+           range_agg(times), range_agg(changed)
+    FROM tenants GROUP BY class $sql$,
+    sketch_internal.store(r, 'notes'), sketch_internal.store(r, 'tenant_notes'), starts, ends, batch,
+    sketch_internal.noted_tenant_sql(r), most_tenants
+  )) classes(tenants jsonb, times tstzmultirange, changed tstzmultirange);
   PERFORM sketch_internal.forget_notes(), sketch_internal.adopt_meaning(r);
   IF taken.noted IS NOT NULL THEN
     PERFORM sketch_internal.rebuild_buckets(
-      r, sketch_internal.widened(taken.noted * batch, (sketch_internal.meaning_of(r, 'zone', false)).slack),
-      coalesce(taken.changed * batch, '{}') - sketch_internal.expired(r));
-    PERFORM sketch_internal.record_rebuilt_rejects(
-      r, taken.noted * batch, taken.noted * batch - sketch_internal.expired(r));
+      r, coalesce(taken.for_all, '{}') + sketch_internal.doubted_for_all(r, taken.noted),
+      coalesce(taken.changed, '{}') - sketch_internal.expired(r), taken.shares);
+    PERFORM sketch_internal.record_rebuilt_rejects(r, taken.noted, taken.noted - sketch_internal.expired(r));
   END IF;
 END $$;
-COMMENT ON FUNCTION sketch_internal.consume_notes IS 'rebuilds the noted buckets of a range, and removes their notes';
+COMMENT ON FUNCTION sketch_internal.consume_notes IS
+  'rebuilds what is noted in a range, for the noted tenants alone where it can, and removes the notes';
 
 CREATE OR REPLACE FUNCTION sketch_internal.use_maintenance_memory() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -146,7 +207,7 @@ BEGIN
     PERFORM sketch_internal.readmit_rejects(r);
     PERFORM sketch_internal.add_late_rows(r) WHERE r.horizon > '-infinity';
   END IF;
-  ends := sketch_internal.batch_end(r, sketch_internal.noted(r) * sketch_internal.span(starts, 'infinity'), batch_rows);
+  ends := sketch_internal.batch_end(r, starts, batch_rows);
   PERFORM sketch_internal.consume_notes(r, starts, ends);
   RETURN ends;
 END $$;
