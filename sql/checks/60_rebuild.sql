@@ -94,8 +94,7 @@ BEGIN
       sketch_internal.stored_sql(r, 1, buckets * ranges, shape) || sketch_internal.piece_parts(
         r, sketch_internal.rest_of_buckets(r, l, buckets, ranges), shape, totals_suffice => true), shape));
   END LOOP;
-  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format('DELETE FROM %s WHERE %s',
-    sketch_internal.level_table(r, 1), sketch_internal.ranges_sql('bucket', ranges - finest.kept)));
+  PERFORM sketch_internal.delete_buckets(r, 1, sketch_internal.ranges_sql('bucket', ranges - finest.kept));
   PERFORM sketch_internal.record_rebuilt_rejects(r, ranges, ranges);
   DELETE FROM sketch_internal.late_change WHERE rollup_id = r.id AND starts <@ ranges;
   DELETE FROM sketch_internal.restated WHERE rollup_id = r.id AND at <@ ranges;

@@ -20,7 +20,9 @@ CREATE OR REPLACE FUNCTION sketch_internal.rows_to_await(r sketch_internal.rollu
 BEGIN
   RETURN coalesce(r.awaited_rows, (
     SELECT jsonb_object_agg(relation, rows) FILTER (WHERE rows > 0) FROM (
-      SELECT identity::regclass, 1000 FROM sketch_internal.stored_parts(r.id) WHERE kind = 'TABLE'
+      -- Totals are few, and a bucket that had only some of them would pass for whole.
+      SELECT identity::regclass, CASE WHEN identity = sketch_internal.store(r, 'totals') THEN 1e18::bigint ELSE 1000 END
+      FROM sketch_internal.stored_parts(r.id) WHERE kind = 'TABLE'
       UNION ALL SELECT unnest(sketch_internal.descendants(ARRAY[r.source])), 1
     ) tables(relation, most), sketch_internal.rows_up_to(relation, most) rows));
 END $$;

@@ -163,7 +163,8 @@ BEGIN
   RETURN CASE
     WHEN NOT EXISTS (SELECT FROM sketch_internal.source_tree WHERE rollup_id = r.id) THEN 'some of its catalog'
     -- A restore makes a table's indexes once its rows are in.
-    WHEN EXISTS (SELECT FROM sketch_internal.unfilled_tables(r) name WHERE name ^@ sketch_internal.store(r, 'level_')
+    WHEN EXISTS (SELECT FROM sketch_internal.unfilled_tables(r) name
+                 WHERE name ~ '^sketch_store\.rollup_\d+_(level_|totals)'
                  AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = to_regclass(name))) THEN 'some of its levels'
     WHEN EXISTS (SELECT FROM pg_class c WHERE c.oid = ANY (members::oid[]) AND c.relkind = 'r'
                  AND (SELECT count(*) FROM sketch_internal.triggers(r, ARRAY[c.oid::regclass])) < 2) THEN 'its triggers'
@@ -173,7 +174,9 @@ BEGIN
       SELECT 'the rows of ' || min(name) FROM (
         SELECT sketch_internal.unfilled_tables(r)
         UNION SELECT sketch_internal.store(r, 'fence') WHERE sketch_internal.fenced_at(r) < r.horizon) unfilled(name)
-      WHERE sketch_internal.rollup_of_part(name) = r.id AND name <> sketch_internal.store(r, 'notes')) END;
+      WHERE sketch_internal.rollup_of_part(name) = r.id AND name <> sketch_internal.store(r, 'notes')
+        -- Reads do without totals, but not with half of a bucket's.
+        AND (name <> sketch_internal.store(r, 'totals') OR sketch_internal.rows_up_to(to_regclass(name), 1) > 0)) END;
 END $$;
 COMMENT ON FUNCTION sketch_internal.missing_from_restore IS 'what a rollup that is arriving still lacks, or NULL';
 

@@ -111,6 +111,7 @@ BEGIN
   IF overflowing IS NOT NULL THEN
     PERFORM sketch_internal.collapse_overflows(r, l.number, overflowing);
   END IF;
+  PERFORM sketch_internal.store_totals(r, l.number, ranges);
 END $$;
 COMMENT ON FUNCTION sketch_internal.store_buckets IS
   'replaces whole buckets of a level by the rows of a query, raises their versions, '

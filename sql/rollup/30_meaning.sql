@@ -100,8 +100,7 @@ BEGIN
     UPDATE sketch_internal.level SET kept = sketch_internal.aligned(r, kept, width, times)
     WHERE (rollup_id, number) = (r.id, l.number);
     stray := format('%%1$s <@ %L::tstzrange AND %%1$s <> %s', times, sketch_internal.bucket_sql(r, '%1$s', l.width));
-    PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source),
-      format('DELETE FROM %s WHERE %s', sketch_internal.level_table(r, l.number), format(stray, 'bucket')));
+    PERFORM sketch_internal.delete_buckets(r, l.number, format(stray, 'bucket'));
     FOREACH catalog IN ARRAY '{bucket,bucket_check,group_check}'::text[] LOOP
       EXECUTE format('DELETE FROM sketch_internal.%I WHERE (rollup_id, level) = ($1, $2) AND %s',
                      catalog, format(stray, 'starts')) USING r.id, l.number;

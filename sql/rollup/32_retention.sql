@@ -116,9 +116,7 @@ BEGIN
   DELETE FROM sketch_internal.bucket
   WHERE rollup_id = r.id AND level = l.number
     AND starts >= lower(dropped) AND starts < upper(dropped) AND starts <@ dropped;
-  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format(
-    'DELETE FROM %s WHERE %s', sketch_internal.level_table(r, l.number),
-    sketch_internal.ranges_sql('bucket', dropped)));
+  PERFORM sketch_internal.delete_buckets(r, l.number, sketch_internal.ranges_sql('bucket', dropped));
 END $$;
 COMMENT ON FUNCTION sketch_internal.keep_only IS
   'drops the buckets of a level outside a set of times; reads then refuse rather than count less';

@@ -27,6 +27,7 @@ BEGIN
   reached := sketch_internal.refresh_batch(r, starts, batch_rows);
   IF reached = 'infinity' THEN
     PERFORM sketch_internal.apply_retention(sketch_internal.advance_watermark(r));
+    PERFORM sketch_internal.add_owed_totals(r, batch_rows);
     UPDATE sketch_internal.rollup SET refreshed_at = clock_timestamp(), refresh_duration = clock_timestamp() - began_at
     WHERE id = r.id;
     DELETE FROM sketch_internal.refresh_failure WHERE rollup_id = r.id;

@@ -93,11 +93,13 @@ BEGIN
   END IF;
 
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id ORDER BY number LOOP
+    PERFORM sketch_internal.delete_buckets(r, l.number, sketch_internal.ranges_sql('bucket', passed));
+    PERFORM sketch_internal.drop_totals(r, l.number, sketch_internal.ranges_sql('bucket', ranges));
     PERFORM sketch_internal.execute_as(owner, format(
-      'DELETE FROM %1$s WHERE %2$s; UPDATE %1$s SET bucket = %3$s
-       FROM unnest(%4$L::timestamptz[], %5$L::timestamptz[]) moves(was, becomes) WHERE bucket = was',
-      sketch_internal.level_table(r, l.number), sketch_internal.ranges_sql('bucket', passed),
-      sketch_internal.bucket_sql(r, 'becomes', l.width), array_agg(moves.was), array_agg(moves.becomes)))
+      'UPDATE %s SET bucket = %s
+       FROM unnest(%L::timestamptz[], %L::timestamptz[]) moves(was, becomes) WHERE bucket = was',
+      sketch_internal.level_table(r, l.number), sketch_internal.bucket_sql(r, 'becomes', l.width),
+      array_agg(moves.was), array_agg(moves.becomes)))
     FROM sketch_internal.same_wall_clock(r, stretches, ARRAY(
       SELECT starts FROM sketch_internal.bucket
       WHERE (rollup_id, level) = (r.id, l.number) AND starts <@ ranges AND starts < was.horizon)) moves;

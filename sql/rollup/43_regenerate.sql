@@ -75,7 +75,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.regenerate(r sketch_internal.rollup) 
 DECLARE
   fronts sketch_internal.front[] := ARRAY(SELECT sketch_internal.fronts(r));
 BEGIN
-  PERFORM sketch_internal.add_change_log(r);
+  PERFORM sketch_internal.add_change_log(r), sketch_internal.create_totals_table(r);
   PERFORM sketch_internal.make_level_reader(r, l, wants_sketches)
   FROM sketch_internal.level l, unnest('{t,f}'::boolean[]) wants_sketches WHERE l.rollup_id = r.id;
   PERFORM sketch_internal.make_level_view(r, level, wants_sketches, identity)

@@ -53,7 +53,7 @@ BEGIN
   IF to_regprocedure(definition) IS NOT NULL THEN
     PERFORM sketch_internal.drop_objects(array_agg(kind) || text 'FUNCTION', array_agg(identity) || definition, false)
     FROM sketch_internal.fronts_named('') WHERE rollup = readers[1].rollup AND kind = 'VIEW' AND level IS NULL;
-    EXECUTE format('DROP TABLE IF EXISTS %1$s_changed, %1$s_grants', 'sketch_store.rollup_' || rollup_id);
+    EXECUTE format('DROP TABLE IF EXISTS %1$s_changed, %1$s_grants, %1$s_totals', 'sketch_store.rollup_' || rollup_id);
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.drop_parts_unknown_to_dump IS
