@@ -6,10 +6,30 @@ CREATE OR REPLACE FUNCTION sketch_internal.open_mismatches(r sketch_internal.rol
 BEGIN
   RETURN QUERY
   SELECT c.level, c.starts, sketch.bucket_end(c.starts, l.width, r.time_zone), c.checked_at
-  FROM sketch_internal.bucket_check c JOIN sketch_internal.level l ON (l.rollup_id, l.number) = (c.rollup_id, c.level)
-  WHERE c.rollup_id = r.id AND c.is_mismatch AND c.starts <@ l.kept ORDER BY c.level, c.starts;
+  FROM sketch_internal.level l, LATERAL (
+    SELECT * FROM sketch_internal.bucket_check b WHERE (b.rollup_id, b.level) = (r.id, l.number) AND b.is_mismatch
+      -- Erasure can leave thousands of parts. The subquery unpacks them once, and not for each row.
+      AND b.starts <@ (SELECT l.kept + '{}') OFFSET 0) c
+  WHERE l.rollup_id = r.id ORDER BY c.level, c.starts;
 END $$;
 COMMENT ON FUNCTION sketch_internal.open_mismatches IS 'the kept buckets that failed their last check, finest first';
+
+CREATE OR REPLACE FUNCTION sketch_internal.checks_in(r sketch_internal.rollup, level integer, ranges tstzmultirange)
+  RETURNS SETOF sketch_internal.bucket_check STABLE LANGUAGE plpgsql SET enable_seqscan = off AS $$
+BEGIN
+  RETURN QUERY SELECT found.* FROM unnest(ranges) part, LATERAL (
+    SELECT * FROM sketch_internal.bucket_check c WHERE (c.rollup_id, c.level) = (r.id, checks_in.level)
+      AND c.starts >= lower(part) AND c.starts < upper(part) OFFSET 0) found;
+END $$;
+COMMENT ON FUNCTION sketch_internal.checks_in IS 'the last checks of some buckets';
+
+CREATE OR REPLACE FUNCTION sketch_internal.findings_of(r sketch_internal.rollup, level integer, starts timestamptz)
+  RETURNS SETOF sketch_internal.group_check STABLE LANGUAGE plpgsql SET enable_seqscan = off AS $$
+BEGIN
+  RETURN QUERY SELECT * FROM sketch_internal.group_check f
+  WHERE (f.rollup_id, f.level, f.starts) = (r.id, findings_of.level, findings_of.starts);
+END $$;
+COMMENT ON FUNCTION sketch_internal.findings_of IS 'the findings about one bucket, by index whatever statistics say';
 
 CREATE OR REPLACE FUNCTION sketch_internal.relative_error(f sketch_internal.group_check)
   RETURNS double precision IMMUTABLE LANGUAGE sql
@@ -42,22 +62,24 @@ CREATE OR REPLACE FUNCTION sketch_internal.replayed_rows_sql(
 DECLARE
   source_rows text := sketch_internal.rows_sql(r, ranges);
   overflowing tstzmultirange := (
-    SELECT range_agg(tstzrange(b.starts, b.ends)) FROM sketch_internal.bucket b
-    WHERE (b.rollup_id, b.level) = (r.id, l.number) AND b.overflows AND b.starts <@ ranges);
+    SELECT range_agg(tstzrange(starts, ends)) FROM sketch_internal.buckets_in(r, l.number, ranges) WHERE overflows);
+  labels integer[] := (sketch_internal.all_dimensions(r))[2:];
+  measures integer[] := array_remove(sketch_internal.all_measures(r), 0);
 BEGIN
   IF overflowing IS NULL THEN
     RETURN source_rows;
   END IF;
+  -- A sort brings each tenant's rows to its mark. A lookup that matches NULL would read every mark for every row.
   RETURN format($sql$
-    (SELECT at, d1%s%s FROM (
-       SELECT *, at <@ %L::tstzmultirange AND (%s, ARRAY[ROW(d1)]) IN (
-         SELECT bucket, ARRAY[ROW(d1)] FROM %s WHERE overflow IS NOT NULL AND %s) AS is_total
-       FROM %s OFFSET 0) marked) relabelled $sql$,
-    sketch_internal.columns_sql(', CASE WHEN NOT is_total THEN d%1$s END AS d%1$s',
-                                (sketch_internal.all_dimensions(r))[2:]),
-    sketch_internal.columns_sql(', m%s', array_remove(sketch_internal.all_measures(r), 0)),
-    overflowing, sketch_internal.bucket_sql(r, 'at', l.width), sketch_internal.level_table(r, l.number),
-    sketch_internal.ranges_sql('bucket', overflowing), source_rows);
+    (SELECT at, d1%1$s%2$s FROM (
+       SELECT *, bool_or(is_mark) OVER (PARTITION BY %3$s, d1) AS is_total FROM (
+         SELECT false AS is_mark, at, d1%4$s%2$s FROM %5$s
+         UNION ALL SELECT true, bucket, d1%4$s%6$s FROM %7$s WHERE overflow IS NOT NULL AND %8$s) mixed) marked
+     WHERE NOT is_mark) relabelled $sql$,
+    sketch_internal.columns_sql(', CASE WHEN NOT is_total THEN d%1$s END AS d%1$s', labels),
+    sketch_internal.columns_sql(', m%s', measures), sketch_internal.bucket_sql(r, 'at', l.width),
+    sketch_internal.columns_sql(', d%s', labels), source_rows, sketch_internal.columns_sql(', NULL', measures),
+    sketch_internal.level_table(r, l.number), sketch_internal.ranges_sql('bucket', overflowing));
 END $$;
 COMMENT ON FUNCTION sketch_internal.replayed_rows_sql IS
   'what follows FROM to read raw rows, without the labels of tenants that a level stores as totals only';
@@ -160,26 +182,29 @@ BEGIN
     SELECT starts, sum(events) OVER (ORDER BY starts) - events AS events_before,
            -- Without an index each batch reads the whole source, so there must be few.
            greatest(200000, CASE WHEN NOT is_indexed THEN sum(events) OVER () / 4 END) AS batch_rows
-    FROM sketch_internal.bucket
-    WHERE (rollup_id, level) = (r.id, l.number) AND starts >= lower(ranges) AND starts < upper(ranges)
-      AND starts <@ ranges),
+    FROM sketch_internal.buckets_in(r, l.number, ranges)),
   cuts(starts) AS (
     VALUES (lower(ranges)), (sketch_internal.bucket_ceiling(r.horizon, l.width, r.time_zone))
-    UNION SELECT min(starts) FROM sizes WHERE events_before >= batch_rows GROUP BY div(events_before, batch_rows)
-    UNION SELECT lower(part) FROM unnest(ranges) WITH ORDINALITY parts(part, place)
-          WHERE is_indexed AND place % sketch_internal.max_ranges() = 0)
-  SELECT batch FROM (
-    SELECT ranges * sketch_internal.span(starts, lead(starts, 1, 'infinity') OVER (ORDER BY starts)) FROM cuts
-    WHERE starts IS NOT NULL) batches(batch)
-  WHERE NOT isempty(batch);
+    UNION SELECT min(starts) FROM sizes WHERE events_before >= batch_rows GROUP BY div(events_before, batch_rows)),
+  spans(span) AS (
+    SELECT sketch_internal.span(starts, lead(starts, 1, 'infinity') OVER (ORDER BY starts)) FROM cuts
+    WHERE starts IS NOT NULL),
+  runs(run) AS MATERIALIZED (
+    SELECT range_agg(part) FROM unnest(ranges) WITH ORDINALITY parts(part, place)
+    GROUP BY CASE WHEN is_indexed THEN place / sketch_internal.max_ranges() END)
+  SELECT run * span FROM runs JOIN spans ON run && span ORDER BY 1;
 END $$;
 COMMENT ON FUNCTION sketch_internal.check_batches IS
   'splits some buckets into sets whose distinct values should fit in memory, and that do not span the horizon';
 
 CREATE OR REPLACE FUNCTION sketch_internal.compare_groups(
   r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange, spills boolean
-) RETURNS SETOF sketch_internal.group_check STABLE LANGUAGE plpgsql SET enable_sort = off SET timezone = 'UTC' AS $$
+) RETURNS SETOF sketch_internal.group_check STABLE LANGUAGE plpgsql
+  SET enable_sort = off SET enable_seqscan = on SET timezone = 'UTC' AS $$
 BEGIN
+  -- Without statistics, many short ranges pass for much of a table, and each batch would read all of it.
+  PERFORM set_config('enable_seqscan', 'off', true)
+  WHERE ranges <> multirange(range_merge(ranges)) AND sketch_internal.has_time_index(r);
   RETURN QUERY SELECT r.id, l.number, compared.*, NULL::bigint, NULL::timestamptz
   FROM sketch_internal.query_as(sketch_internal.owner_of(r.source),
     sketch_internal.comparison_sql(r, l, ranges, spills))
@@ -205,6 +230,46 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.compare_batches IS 'compares in memory where that fits, and else by sorting';
 
+CREATE OR REPLACE FUNCTION sketch_internal.wrong_totals(r sketch_internal.rollup, level integer, ranges tstzmultirange)
+  RETURNS SETOF timestamptz STABLE LANGUAGE plpgsql
+  SET enable_seqscan = off SET enable_hashagg = off SET enable_sort = on AS $$
+DECLARE
+  owner oid := sketch_internal.owner_of(r.source);
+  stored text := format('%s WHERE level = %s', sketch_internal.store(r, 'totals'), level);
+  keys text := 'overflow' || sketch_internal.columns_sql(', d%s', (sketch_internal.all_dimensions(r))[2:]);
+  listed text := keys || sketch_internal.columns_sql(', m%s', sketch_internal.all_measures(r));
+  agreement text;
+  starts timestamptz;
+BEGIN
+  IF sketch_internal.all_dimensions(r) = '{}' THEN
+    RETURN;
+  END IF;
+  SELECT string_agg(format(
+    ' AND ' || CASE WHEN NOT is_sketch THEN '%s IS NOT DISTINCT FROM %s'
+                    WHEN kind = 'distinct' THEN 'sketch_store.hll_agree(%s, %s)'
+                    ELSE 'sketch_store.topk_agree(%s, %s)' END,
+    format('(array_agg(m%s))[1]', number), format('(array_agg(m%s))[2]', number)), '')
+  INTO agreement FROM sketch_internal.measure_names(r);
+  FOR starts IN SELECT * FROM sketch_internal.query_as(owner, format(
+    'SELECT DISTINCT bucket FROM %s AND %s', stored, sketch_internal.ranges_sql('bucket', ranges)
+  )) totalled(bucket timestamptz) LOOP
+    BEGIN
+      CONTINUE WHEN NOT EXISTS (SELECT FROM sketch_internal.query_as(owner, format($sql$
+        SELECT true FROM (SELECT 1 + num_nonnulls(d1) AS side, %1$s FROM %2$s AND bucket = %3$L
+                          UNION ALL SELECT 0, %1$s FROM (%4$s) merged) sides
+        GROUP BY %5$s HAVING (count(*) = 2 AND sum(side) = 1%6$s) IS NOT TRUE LIMIT 1 $sql$,
+        listed, stored, starts, sketch_internal.totals_sql(r, level, ARRAY[starts]), keys, agreement
+      )) differences(found boolean));
+    EXCEPTION WHEN OTHERS THEN
+      -- They are damaged, or the rows that they stand for no longer merge.
+      IF sketch_internal.may_pass(SQLSTATE) THEN RAISE; END IF;
+    END;
+    RETURN NEXT starts;
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION sketch_internal.wrong_totals IS
+  'those of some buckets whose totals are not the merge of their rows: by bytes, or for a topk by bounds';
+
 CREATE OR REPLACE FUNCTION sketch_internal.check_buckets(
   r sketch_internal.rollup, level integer, ranges tstzmultirange, checked_at timestamptz
 ) RETURNS SETOF sketch_internal.group_check STABLE LANGUAGE plpgsql AS $$
@@ -219,10 +284,7 @@ BEGIN
     level);
   RETURN QUERY
   WITH groups AS (SELECT * FROM sketch_internal.compare_batches(r, l, ranges)),
-  entered AS (
-    SELECT b.* FROM sketch_internal.bucket b
-    WHERE (b.rollup_id, b.level) = (r.id, l.number) AND b.starts >= lower(ranges) AND b.starts < upper(ranges)
-      AND b.starts <@ ranges),
+  entered AS (SELECT * FROM sketch_internal.buckets_in(r, l.number, ranges)),
   -- Behind the horizon, the row count in the catalog is the one witness of a lost group.
   totals AS (
     SELECT starts, coalesce(entered.events, 0) AS events, coalesce(stored.events, 0) AS stored,
@@ -230,20 +292,26 @@ BEGIN
     FROM entered FULL JOIN sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
       'SELECT bucket, sum(m0) FROM %s WHERE %s GROUP BY 1', sketch_internal.level_table(r, l.number),
       sketch_internal.ranges_sql('bucket', ranges))) stored(starts timestamptz, events numeric) USING (starts)
-    FULL JOIN (SELECT o.starts FROM sketch_internal.open_mismatches(r) o
-      WHERE o.level = l.number AND o.starts <@ ranges)
-      failed USING (starts))
-  SELECT r.id, l.number, f.*, entered.version, checked_at FROM (
+    FULL JOIN (SELECT starts FROM sketch_internal.checks_in(r, l.number, ranges) WHERE is_mismatch) failed
+      USING (starts)),
+  judged AS (
     SELECT starts, dimensions, measure, exact, estimate, z_score, events, bytes, verdict, problem FROM groups
     -- Expiry takes away the proof of a mismatch, not the mismatch.
-    UNION ALL SELECT starts, old.dimensions, measure, exact, estimate, z_score, old.events, bytes, verdict, problem
-              FROM totals JOIN sketch_internal.group_check old USING (starts)
-              WHERE (old.rollup_id, old.level) = (r.id, l.number) AND old.version IS NOT DISTINCT FROM totals.version
+    UNION ALL SELECT old.starts, old.dimensions, measure, exact, estimate, z_score, old.events, bytes, verdict, problem
+              FROM totals, sketch_internal.findings_of(r, l.number, totals.starts) old
+              WHERE old.version IS NOT DISTINCT FROM totals.version
                 AND is_expired AND old.dimensions IS NOT NULL AND exact IS NOT NULL AND problem <> 'damaged'
     UNION ALL SELECT starts, NULL, 0, events, stored, NULL, NULL, NULL, 'mismatch', 'different total' FROM totals
               WHERE is_expired AND events <> stored
     UNION ALL SELECT starts, NULL, 0, 0, 0, NULL, 0, NULL, CASE WHEN is_expired THEN 'no_source' ELSE 'ok' END, NULL
-              FROM totals WHERE NOT (is_expired AND events > 0) AND starts NOT IN (SELECT DISTINCT starts FROM groups)
+              FROM totals WHERE NOT (is_expired AND events > 0) AND starts NOT IN (SELECT DISTINCT starts FROM groups))
+  SELECT r.id, l.number, f.*, entered.version, checked_at FROM (
+    TABLE judged
+    -- Totals cannot be judged by rows that are wrong themselves.
+    UNION ALL SELECT starts, NULL, 0, NULL, NULL, NULL, NULL, NULL, 'mismatch', 'different totals of all tenants'
+              FROM sketch_internal.wrong_totals(r, l.number, ranges - (
+                SELECT coalesce(range_agg(tstzrange(starts, sketch.bucket_end(starts, l.width, r.time_zone))), '{}')
+                FROM (SELECT DISTINCT starts FROM judged WHERE verdict = 'mismatch') mismatched)) wrong(starts)
   ) f LEFT JOIN entered USING (starts);
 END $$;
 COMMENT ON FUNCTION sketch_internal.check_buckets IS

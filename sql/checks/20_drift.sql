@@ -63,15 +63,17 @@ CREATE OR REPLACE FUNCTION sketch_internal.finding_status() RETURNS TABLE (
   rollup text, checked_at timestamptz, level text, bucket timestamptz, dimensions jsonb, column_name text,
     exact numeric,
   estimate numeric, relative_error double precision, z_score double precision, verdict text, problem text
-) STABLE LANGUAGE sketch_definer AS $$
+) STABLE LANGUAGE sketch_definer SET enable_seqscan = off AS $$
 BEGIN
   RETURN QUERY
   SELECT r.name, f.checked_at, l.name, f.starts, f.dimensions, m.shown_as, f.exact, f.estimate,
          sketch_internal.relative_error(f), f.z_score, f.verdict, f.problem
-  FROM sketch_internal.readable_rollups() r CROSS JOIN sketch_internal.measure_names(r) m
-  JOIN sketch_internal.group_check f ON (f.rollup_id, f.measure) = (r.id, m.number)
-  JOIN sketch_internal.bucket_check c USING (rollup_id, level, starts, checked_at)
-  JOIN sketch_internal.level l ON (l.rollup_id, l.number) = (r.id, f.level) WHERE f.starts <@ l.kept;
+  FROM sketch_internal.readable_rollups() r JOIN sketch_internal.level l ON l.rollup_id = r.id,
+    sketch_internal.measure_names(r) m, LATERAL (
+      SELECT * FROM sketch_internal.group_check g
+      WHERE (g.rollup_id, g.level, g.measure) = (r.id, l.number, m.number) AND g.starts <@ (SELECT l.kept + '{}')
+        AND g.checked_at = (SELECT c.checked_at FROM sketch_internal.bucket_check c
+                            WHERE (c.rollup_id, c.level, c.starts) = (r.id, g.level, g.starts)) OFFSET 0) f;
 END $$;
 COMMENT ON FUNCTION sketch_internal.finding_status IS 'the rows of sketch.reconciliations';
 

@@ -1,7 +1,7 @@
 -- Choosing buckets to check, and keeping what the checks find.
 
 CREATE OR REPLACE FUNCTION sketch_internal.sample_buckets(r sketch_internal.rollup, sample integer)
-  RETURNS TABLE (level integer, ranges tstzmultirange) STABLE LANGUAGE plpgsql AS $$
+  RETURNS TABLE (level integer, ranges tstzmultirange) STABLE LANGUAGE plpgsql SET enable_seqscan = off AS $$
 #variable_conflict use_column
 BEGIN
   RETURN QUERY
@@ -13,11 +13,11 @@ BEGIN
   -- A missing bucket lies in a gap, so each candidate brings the gap before it, and the last brings the rest.
   candidates AS (
     SELECT level, starts, starts < r.horizon AS is_expired,
-           CASE WHEN checked_at >= built_at THEN checked_at END AS checked_at,
+           (SELECT CASE WHEN checked_at >= built_at THEN checked_at END FROM sketch_internal.bucket_check c
+            WHERE (c.rollup_id, c.level, c.starts) = (b.rollup_id, b.level, b.starts)) AS checked_at,
            tstzrange(lag(ends, 1, '-infinity') OVER by_time,
                      CASE WHEN lead(starts) OVER by_time IS NULL THEN 'infinity' ELSE ends END) AS reach
     FROM levels JOIN sketch_internal.bucket b USING (level)
-    LEFT JOIN sketch_internal.bucket_check c USING (rollup_id, level, starts)
     WHERE rollup_id = r.id AND starts <@ final AND sample IS NOT NULL
     WINDOW by_time AS (PARTITION BY level ORDER BY starts)),
   ranked AS (
@@ -42,9 +42,20 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.sample_buckets IS
   'the final buckets that were checked longest ago; among equals, levels share the sample by their number of buckets';
 
+CREATE OR REPLACE FUNCTION sketch_internal.forget_findings(
+  r sketch_internal.rollup, level integer, ranges tstzmultirange, but_those_of timestamptz DEFAULT NULL
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
+BEGIN
+  DELETE FROM sketch_internal.group_check f
+  WHERE (f.rollup_id, f.level) = (r.id, forget_findings.level) AND f.starts >= lower(ranges)
+    AND f.starts < upper(ranges) AND f.starts <@ ranges AND f.checked_at IS DISTINCT FROM but_those_of;
+END $$;
+COMMENT ON FUNCTION sketch_internal.forget_findings IS 'removes the findings about some buckets';
+
+-- A first check fills tables that its plans take for empty, so here and below they are read by index, and not joined.
 CREATE OR REPLACE FUNCTION sketch_internal.record_check(
   r sketch_internal.rollup, level integer, ranges tstzmultirange, checked_at timestamptz
-) RETURNS void LANGUAGE plpgsql AS $$
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
 #variable_conflict use_variable
 DECLARE
   l sketch_internal.level := sketch_internal.level_of(r, level);
@@ -69,8 +80,8 @@ BEGIN
     ON CONFLICT ON CONSTRAINT bucket_check_pkey DO UPDATE
     SET checked_at = excluded.checked_at, is_mismatch = excluded.is_mismatch, has_outlier = excluded.has_outlier
     RETURNING c.starts)
-  DELETE FROM sketch_internal.group_check f
-  WHERE (f.rollup_id, f.level) = (r.id, level) AND f.starts = ANY (ARRAY(TABLE checked)) AND f.checked_at <> checked_at;
+  SELECT range_agg(sketch_internal.instant(starts)) INTO ranges FROM checked;
+  PERFORM sketch_internal.forget_findings(r, level, ranges, but_those_of => checked_at);
 END $$;
 COMMENT ON FUNCTION sketch_internal.record_check IS 'makes the new findings about some buckets replace the old ones';
 
@@ -81,9 +92,9 @@ DECLARE
 BEGIN
   INSERT INTO sketch_internal.group_check SELECT * FROM sketch_internal.check_buckets(r, level, ranges, began_at);
   PERFORM sketch_internal.record_check(r, level, ranges, began_at);
-  RETURN QUERY SELECT c.starts, c.is_mismatch FROM sketch_internal.bucket_check c
-  WHERE (c.rollup_id, c.level, c.checked_at) = (r.id, recheck.level, began_at) AND c.starts < upper(ranges)
-    AND c.starts >= sketch.bucket_start(lower(ranges), (sketch_internal.level_of(r, recheck.level)).width, r.time_zone);
+  RETURN QUERY SELECT c.starts, c.is_mismatch FROM sketch_internal.checks_in(
+    r, level, sketch_internal.buckets_around(ranges, (sketch_internal.level_of(r, level)).width, r.time_zone)) c
+  WHERE c.checked_at = began_at;
 END $$;
 COMMENT ON FUNCTION sketch_internal.recheck IS
   'checks the buckets of a level around a set of times, final or not, records that, and lists those it could judge';
@@ -95,7 +106,8 @@ DECLARE
   ranges tstzmultirange := sketch_internal.span(starts, sketch.bucket_end(starts, width, r.time_zone));
   pieces tstzmultirange[] := sketch_internal.cover(r, ranges, sketch_internal.levels_dividing(r, width, level));
 BEGIN
-  -- Mending a finer bucket has often mended this one.
+  -- Mending a finer bucket has often mended this one, or only its totals were wrong.
+  PERFORM sketch_internal.store_totals(r, level, ranges);
   IF EXISTS (SELECT FROM sketch_internal.recheck(r, level, ranges) WHERE NOT is_mismatch) THEN
     RETURN true;
   END IF;
@@ -148,12 +160,14 @@ COMMENT ON FUNCTION sketch_internal.run_check IS
 
 CREATE OR REPLACE FUNCTION sketch_internal.forget_dropped_checks(r sketch_internal.rollup)
   RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  l record;
 BEGIN
-  WITH dropped AS (
-    DELETE FROM sketch_internal.bucket_check c USING sketch_internal.level l
-    WHERE l.rollup_id = r.id AND (c.rollup_id, c.level) = (r.id, l.number) AND NOT c.starts <@ l.kept RETURNING c.*)
-  DELETE FROM sketch_internal.group_check f USING dropped
-  WHERE (f.rollup_id, f.level, f.starts) = (r.id, dropped.level, dropped.starts);
+  FOR l IN SELECT number, sketch_internal.span('-infinity', 'infinity') - kept AS dropped
+           FROM sketch_internal.level WHERE rollup_id = r.id LOOP
+    DELETE FROM sketch_internal.bucket_check WHERE (rollup_id, level) = (r.id, l.number) AND starts <@ l.dropped;
+    PERFORM sketch_internal.forget_findings(r, l.number, l.dropped);
+  END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_internal.forget_dropped_checks IS
   'removes the findings about buckets that are no longer kept';
@@ -175,10 +189,9 @@ BEGIN
   RETURN QUERY
   SELECT l.name, f.starts, f.dimensions, m.shown_as, f.exact, f.estimate, sketch_internal.relative_error(f), f.z_score,
          f.verdict, f.problem
-  FROM sketch_internal.bucket_check c JOIN sketch_internal.group_check f USING (rollup_id, level, starts, checked_at)
-  JOIN sketch_internal.level l ON (l.rollup_id, l.number) = (r.id, f.level)
+  FROM sketch_internal.group_check f JOIN sketch_internal.level l ON (l.rollup_id, l.number) = (r.id, f.level)
   JOIN sketch_internal.measure_names(r) m ON m.number = f.measure
-  WHERE c.rollup_id = r.id AND c.checked_at = began_at ORDER BY f.level, f.starts;
+  WHERE f.rollup_id = r.id AND f.checked_at = began_at ORDER BY f.level, f.starts;
 END $$;
 COMMENT ON FUNCTION sketch.reconcile IS
   'holds a sample of final buckets, or with NULL all, against exact counts and rebuilt sketches, and keeps the results';

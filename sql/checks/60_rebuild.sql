@@ -183,8 +183,8 @@ BEGIN
   SELECT r.id, b.level, b.starts, b.version, coalesce(was.events, 0), b.events, now()
   FROM jsonb_to_recordset(earlier) was(level integer, starts timestamptz, events bigint, digest numeric)
   FULL JOIN sketch_internal.bucket_contents(r, shares) built ON (built.level, built.starts) = (was.level, was.starts)
-  JOIN sketch_internal.bucket b
-    ON (b.rollup_id, b.level, b.starts) = (r.id, coalesce(was.level, built.level), coalesce(was.starts, built.starts))
+  CROSS JOIN sketch_internal.buckets_in(r, coalesce(was.level, built.level),
+                                        multirange(sketch_internal.instant(coalesce(was.starts, built.starts)))) b
   WHERE was.digest IS DISTINCT FROM built.digest AND b.ends <= r.watermark ON CONFLICT DO NOTHING;
   PERFORM sketch_internal.recheck(r, m.level, m.buckets) FROM (
     SELECT o.level, range_agg(tstzrange(o.starts, o.ends)) FROM sketch_internal.open_mismatches(r) o

@@ -14,17 +14,25 @@ COMMENT ON FUNCTION sketch_internal.holds_sketches IS 'whether a type is a sketc
 
 CREATE OR REPLACE FUNCTION sketch_internal.level_stored_in(relation regclass) RETURNS sketch_internal.level
   STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  stored sketch_internal.level;
 BEGIN
-  RETURN (SELECT l FROM sketch_internal.rollup r JOIN sketch_internal.level l ON l.rollup_id = r.id
-          WHERE to_regclass(sketch_internal.level_table(r, l.number)) = relation);
+  SELECT l.* INTO stored FROM sketch_internal.rollup r JOIN sketch_internal.level l ON l.rollup_id = r.id
+  WHERE to_regclass(sketch_internal.level_table(r, l.number)) = relation;
+  IF NOT FOUND THEN
+    SELECT id INTO stored.rollup_id FROM sketch_internal.rollup r
+    WHERE to_regclass(sketch_internal.store(r, 'totals')) = relation;
+  END IF;
+  RETURN stored;
 END $$;
-COMMENT ON FUNCTION sketch_internal.level_stored_in IS 'the level of a rollup that a table stores, if any';
+COMMENT ON FUNCTION sketch_internal.level_stored_in IS
+  'the level of a rollup that a table stores, if any; for a table of totals, only the rollup';
 
 CREATE OR REPLACE FUNCTION sketch_internal.key_columns(relation regclass)
   RETURNS smallint[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  IF (sketch_internal.level_stored_in(relation)).number IS NOT NULL THEN
-    RETURN ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = relation AND attname ~ '^(bucket|d[0-9]+)$');
+  IF (sketch_internal.level_stored_in(relation)).rollup_id IS NOT NULL THEN
+    RETURN ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = relation AND attname ~ '^(bucket|level|d[0-9]+)$');
   END IF;
   RETURN (SELECT (indkey::smallint[])[0:indnkeyatts - 1] FROM pg_index
           WHERE indrelid = relation AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
@@ -195,12 +203,20 @@ END $$;
 COMMENT ON FUNCTION sketch.scrub IS
   'checks every sketch and bloom_filter index of a table, or one index, and enters any damage in sketch.quarantine';
 
+CREATE OR REPLACE FUNCTION sketch_internal.sketch_tables(r sketch_internal.rollup) RETURNS regclass[]
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN ARRAY(SELECT sketch_internal.level_table(r, n) FROM unnest(sketch_internal.levels_dividing(r, NULL)) n
+               UNION ALL SELECT sketch_internal.store(r, 'totals') WHERE sketch_internal.all_dimensions(r) <> '{}');
+END $$;
+COMMENT ON FUNCTION sketch_internal.sketch_tables IS 'the tables of a rollup''s levels and totals';
+
 CREATE OR REPLACE FUNCTION sketch.scrub_rollup(rollup text, progress_every interval DEFAULT '10 seconds')
   RETURNS SETOF sketch.damage LANGUAGE sketch_definer AS $$
 DECLARE
   r sketch_internal.rollup := sketch_internal.owned_rollup(rollup);
 BEGIN
-  RETURN QUERY SELECT found.* FROM unnest(sketch_internal.levels_dividing(r, NULL)) number,
-    sketch_internal.scrub(sketch_internal.level_table(r, number)::regclass, progress_every) found;
+  RETURN QUERY SELECT found.* FROM unnest(sketch_internal.sketch_tables(r)) stored,
+    sketch_internal.scrub(stored, progress_every) found;
 END $$;
-COMMENT ON FUNCTION sketch.scrub_rollup IS 'scrubs every level of a rollup';
+COMMENT ON FUNCTION sketch.scrub_rollup IS 'scrubs every level of a rollup, and its totals';

@@ -43,10 +43,17 @@ COMMENT ON FUNCTION sketch_internal.buckets_verify IS 'whether every sketch in s
 CREATE OR REPLACE FUNCTION sketch_internal.events_in(r sketch_internal.rollup, level integer, ranges tstzmultirange)
   RETURNS numeric STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN (SELECT coalesce(sum(b.events), 0) FROM unnest(ranges) part JOIN sketch_internal.bucket b
-          ON (b.rollup_id, b.level) = (r.id, events_in.level) AND b.starts >= lower(part) AND b.starts < upper(part));
+  RETURN (SELECT coalesce(sum(events), 0) FROM sketch_internal.buckets_in(r, events_in.level, ranges));
 END $$;
 COMMENT ON FUNCTION sketch_internal.events_in IS 'the events that some buckets were last written with';
+
+CREATE OR REPLACE FUNCTION sketch_internal.unsound_rows(r sketch_internal.rollup)
+  RETURNS TABLE (level integer, bucket timestamptz) STABLE LANGUAGE plpgsql SET enable_seqscan = off AS $$
+BEGIN
+  RETURN QUERY SELECT d.level, d.bucket FROM sketch_internal.damage d WHERE d.rollup_id = r.id
+    AND d.closed_at IS NULL AND NOT d.is_row_sound;
+END $$;
+COMMENT ON FUNCTION sketch_internal.unsound_rows IS 'where a rollup has rows that are damaged beyond their sketches';
 
 CREATE OR REPLACE FUNCTION sketch_internal.mend_buckets(
   r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange, in_new_file boolean
@@ -75,8 +82,7 @@ BEGIN
         PERFORM sketch_internal.store_buckets(r, l.number, ranges,
           sketch_internal.source_sql(r, ranges, sketch_internal.whole_shape(r, l.width)), changed);
       -- Such a row can show another's sketch, which verifies.
-      ELSIF EXISTS (SELECT FROM sketch_internal.damage d WHERE d.rollup_id = r.id AND d.closed_at IS NULL
-                      AND NOT d.is_row_sound AND d.bucket <@ pieces[d.level]) THEN
+      ELSIF EXISTS (SELECT FROM sketch_internal.unsound_rows(r) d WHERE d.bucket <@ pieces[d.level]) THEN
         RAISE 'one of their rows is damaged';
       ELSE
         PERFORM sketch_internal.rebuild_level(r, l.number, ranges, changed);
@@ -150,6 +156,33 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.repair_level IS 'mends the quarantined values of one level';
 
+CREATE OR REPLACE FUNCTION sketch_internal.renew_totals(r sketch_internal.rollup, ids bigint[]) RETURNS void
+  LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM sketch_internal.store_totals(r, level, buckets) FROM (
+    SELECT coalesce(level, (key ->> 'level')::integer), range_agg(sketch_internal.instant(bucket))
+    FROM sketch_internal.damage WHERE id = ANY (ids) AND bucket IS NOT NULL GROUP BY 1) entries(level, buckets);
+END $$;
+COMMENT ON FUNCTION sketch_internal.renew_totals IS 'makes the totals of the buckets of some entries again';
+
+CREATE OR REPLACE FUNCTION sketch_internal.repair_totals(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  ids bigint[];
+  can_delete boolean;
+BEGIN
+  SELECT array_agg(id), bool_and(is_row_sound AND NOT is_unreadable AND bucket IS NOT NULL) INTO ids, can_delete
+  FROM sketch_internal.damage WHERE rollup_id = r.id AND level IS NULL AND closed_at IS NULL;
+  IF can_delete THEN
+    PERFORM sketch_internal.renew_totals(r, ids);
+  ELSIF ids IS NOT NULL THEN
+    -- An older snapshot then sees no totals, and is right without them.
+    PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source),
+      'TRUNCATE ' || sketch_internal.store(r, 'totals')), sketch_internal.owe_totals(r);
+  END IF;
+  PERFORM sketch_internal.settle(ids, NULL, 1);
+END $$;
+COMMENT ON FUNCTION sketch_internal.repair_totals IS 'replaces quarantined totals, or has refreshes make them all';
+
 CREATE OR REPLACE FUNCTION sketch_internal.mismatched_times(r sketch_internal.rollup)
   RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
 BEGIN
@@ -196,8 +229,8 @@ BEGIN
   FOR m IN SELECT * FROM sketch_internal.open_mismatches(r) LOOP
     BEGIN
       problem := CASE
-        WHEN EXISTS (SELECT FROM sketch_internal.damage d WHERE d.rollup_id = r.id AND d.closed_at IS NULL
-                       AND NOT d.is_row_sound AND d.level < m.level AND d.bucket >= m.starts AND d.bucket < m.ends)
+        WHEN EXISTS (SELECT FROM sketch_internal.unsound_rows(r) d
+                     WHERE d.level < m.level AND d.bucket >= m.starts AND d.bucket < m.ends)
           THEN 'a row of a finer bucket is damaged'
         WHEN NOT sketch_internal.mend_mismatch(r, m.level, m.starts)
           THEN 'the raw rows have expired, or it still differs from them' END;
@@ -221,14 +254,14 @@ CREATE OR REPLACE FUNCTION sketch_internal.repair_rollup(r sketch_internal.rollu
   RETURNS regclass[] LANGUAGE plpgsql AS $$
 DECLARE
   l sketch_internal.level;
-  tables regclass[];
 BEGIN
+  -- Mending a level deletes totals.
+  PERFORM sketch_internal.repair_totals(r);
   -- Finest first, since the others are made of it.
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id ORDER BY number LOOP
     PERFORM sketch_internal.repair_level(r, l, max_attempts);
-    tables := tables || sketch_internal.level_table(r, l.number)::regclass;
   END LOOP;
   PERFORM sketch_internal.repair_mismatches(r);
-  RETURN tables;
+  RETURN sketch_internal.sketch_tables(r);
 END $$;
-COMMENT ON FUNCTION sketch_internal.repair_rollup IS 'mends a rollup, and returns the tables of its levels';
+COMMENT ON FUNCTION sketch_internal.repair_rollup IS 'mends a rollup, and returns the tables of its sketches';

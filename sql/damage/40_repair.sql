@@ -49,7 +49,7 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.copy_sql IS 'a statement that takes a value from a copy, if it is the same version';
 
 CREATE OR REPLACE FUNCTION sketch_internal.mend_from_copy(
-  d sketch_internal.damage, copy regclass, version_column text, first_xmin xid
+  d sketch_internal.damage, copy regclass, version_column text, first_xmin xid, same_row bigint[]
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
   owner oid := sketch_internal.owner_of(d.relation);
@@ -81,7 +81,7 @@ BEGIN
   END IF;
   -- This is no change to the row's other damaged columns.
   UPDATE sketch_internal.damage SET row_id = d.row_id, row_version = d.row_version
-  WHERE relation = d.relation AND row_id = taken.row_id AND key = d.key AND closed_at IS NULL AND id <> d.id;
+  WHERE id = ANY (same_row) AND row_id = taken.row_id AND key = d.key AND closed_at IS NULL AND id <> d.id;
   RETURN NULL;
 EXCEPTION WHEN OTHERS THEN
   IF sketch_internal.may_pass(SQLSTATE) THEN RAISE; END IF;
@@ -112,12 +112,16 @@ DECLARE
   ids bigint[];
   entry bigint;
   first_xmin xid;
+  same_row bigint[];
+  r sketch_internal.rollup;
   d sketch_internal.damage;
   obstacle text;
   tables regclass[];
 BEGIN
   FOR p IN SELECT * FROM sketch_internal.parts_to_scrub(damaged) LOOP
     tables := tables || p.its_table;
+    SELECT * INTO r FROM sketch_internal.rollup WHERE id = (sketch_internal.level_stored_in(p.part)).rollup_id;
+    PERFORM sketch_internal.lock_rollup(r.name) WHERE r.id IS NOT NULL;
     ids := ARRAY(SELECT id FROM sketch_internal.damage
                  WHERE relation = p.its_table AND index_name IS NOT DISTINCT FROM p.index_name AND closed_at IS NULL
                    AND attempts < max_attempts ORDER BY id FOR NO KEY UPDATE);
@@ -130,8 +134,12 @@ BEGIN
                       sketch_internal.owner_of(p.part)::regrole);
     END IF;
     -- Mending one column of a row gives the others a ctid and an xmin that the copy never had.
-    FOR entry, first_xmin IN SELECT id, row_version FROM sketch_internal.damage WHERE id = ANY (ids) ORDER BY id LOOP
+    FOR entry, first_xmin, same_row IN
+      SELECT id, row_version, array_agg(id) OVER (PARTITION BY row_id) FROM sketch_internal.damage
+      WHERE relation = p.its_table AND index_name IS NULL AND closed_at IS NULL AND ids <> '{}' ORDER BY id
+    LOOP
       SELECT * INTO d FROM sketch_internal.damage WHERE id = entry;
+      CONTINUE WHEN d.attempts >= max_attempts;
       obstacle := CASE
         WHEN d.failure = 'version' THEN 'a newer release wrote it; upgrade pg_sketch'
         WHEN NOT d.is_row_sound THEN 'the row itself is damaged, and not just the sketch'
@@ -139,11 +147,12 @@ BEGIN
         WHEN copy IS NULL THEN 'no copy was named to take it from' END;
       IF obstacle IS NULL THEN
         PERFORM sketch_internal.settle(
-          ARRAY[entry], sketch_internal.mend_from_copy(d, copy, version_column, first_xmin), max_attempts);
+          ARRAY[entry], sketch_internal.mend_from_copy(d, copy, version_column, first_xmin, same_row), max_attempts);
       ELSE
         UPDATE sketch_internal.damage SET problem = obstacle WHERE id = entry;
       END IF;
     END LOOP;
+    PERFORM sketch_internal.renew_totals(r, ids) WHERE r.id IS NOT NULL;
   END LOOP;
   RETURN tables;
 END $$;

@@ -75,20 +75,23 @@ DECLARE
   -- So may any other, if they left with no trigger fired.
   suspect tstzmultirange := sketch_internal.suspect_times(r, s, sketch_internal.span(r.horizon, 'infinity') - affected);
   owner text := pg_get_userbyid(sketch_internal.owner_of(r.source));
+  moved tstzmultirange;
   l sketch_internal.level;
   replayed record;
 BEGIN
   PERFORM sketch_internal.require_same_meaning(r);
   PERFORM sketch_internal.request_rebuild(r, suspect);
   r := sketch_internal.catch_up(r);
+  SELECT range_agg(sketch_internal.instant(starts)) INTO moved FROM sketch_internal.late_change
+  WHERE rollup_id = r.id AND has_moved;
   WITH listed AS (
     INSERT INTO sketch_internal.erasure_bucket
-    SELECT evidence.id, r.id, owner, r.name, (sketch_internal.level_of(r, level)).name, starts,
+    SELECT evidence.id, r.id, owner, r.name,
+           (SELECT name FROM sketch_internal.level WHERE (rollup_id, number) = (r.id, b.level)), starts,
            CASE WHEN drop_expired THEN 'dropped' ELSE 'may hold the subject' END
     FROM sketch_internal.bucket b WHERE rollup_id = r.id AND starts < r.horizon
       -- A row that has moved away stays in the sketches.
-      AND (events > 0 OR EXISTS (SELECT FROM sketch_internal.late_change c
-                                 WHERE c.rollup_id = r.id AND c.has_moved AND c.starts <@ tstzrange(b.starts, b.ends)))
+      AND (events > 0 OR tstzrange(starts, ends) && moved)
       AND tstzrange(starts, ends) && (SELECT sketch_internal.suspect_times(r, s, sketch_internal.expired(r)))
     RETURNING 1)
   SELECT evidence.buckets_dropped + count(*) FILTER (WHERE drop_expired),
@@ -102,11 +105,11 @@ BEGIN
     WHERE (erasure, of_rollup, level, outcome) = (evidence.id, r.id, l.name, 'dropped')
     HAVING count(*) > 0;
     evidence.buckets_rebuilt := evidence.buckets_rebuilt + (
-      SELECT count(*) FROM sketch_internal.bucket
-      WHERE (rollup_id, level) = (r.id, l.number) AND tstzrange(starts, ends) && (affected + suspect));
+      SELECT count(*) FROM sketch_internal.buckets_in(
+        r, l.number, sketch_internal.buckets_around(affected + suspect, l.width, r.time_zone)));
     -- Findings can hold the subject's other labels too.
-    DELETE FROM sketch_internal.group_check WHERE (rollup_id, level) = (r.id, l.number)
-      AND starts <@ sketch_internal.buckets_around(affected, l.width, r.time_zone);
+    PERFORM sketch_internal.forget_findings(r, l.number,
+                                            sketch_internal.buckets_around(affected, l.width, r.time_zone));
     FOR replayed IN SELECT * FROM sketch_internal.recheck(r, l.number, affected) LOOP
       IF replayed.is_mismatch AND NOT sketch_internal.mend_mismatch(r, l.number, replayed.starts) THEN
         INSERT INTO sketch_internal.erasure_bucket

@@ -269,6 +269,7 @@ COMMENT ON FUNCTION sketch_internal.follow_source_retention IS
 CREATE OR REPLACE FUNCTION sketch_internal.apply_retention(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   l sketch_internal.level;
+  retained tstzmultirange;
 BEGIN
   IF sketch_internal.changed_meaning(r) IS NOT NULL THEN
     RETURN;
@@ -277,11 +278,13 @@ BEGIN
   FOR l IN
     SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND retention IS NOT NULL ORDER BY number DESC
   LOOP
-    PERFORM sketch_internal.keep_only(r, l,
-      sketch_internal.span(
+    retained := sketch_internal.span(
         sketch.bucket_start(sketch_internal.minus(r.watermark, l.retention), l.width, r.time_zone), 'infinity')
       + (SELECT coalesce(range_agg((sketch_internal.seam(r, coarser))[l.number]), '{}')
-         FROM sketch_internal.level coarser WHERE coarser.rollup_id = r.id AND coarser.number > l.number));
+         FROM sketch_internal.level coarser WHERE coarser.rollup_id = r.id AND coarser.number > l.number);
+    -- To give up times that are empty would free nothing, and leave a hole in a young rollup.
+    PERFORM sketch_internal.keep_only(r, l, retained)
+    WHERE EXISTS (SELECT FROM sketch_internal.buckets_in(r, l.number, l.kept - retained) WHERE events > 0);
   END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_internal.apply_retention IS

@@ -31,6 +31,7 @@ CREATE TABLE sketch_internal.damage (
   closed_at     timestamptz
 );
 CREATE UNIQUE INDEX damage_unrepaired ON sketch_internal.damage (relation, place) WHERE closed_at IS NULL;
+CREATE INDEX damage_unsound ON sketch_internal.damage (rollup_id) WHERE closed_at IS NULL AND NOT is_row_sound;
 COMMENT ON TABLE sketch_internal.damage IS 'each damaged value that a scrub has found, with its bytes and its fate';
 
 CREATE TYPE sketch.damage AS (
