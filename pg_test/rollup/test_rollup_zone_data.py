@@ -22,6 +22,7 @@ from rollup_support import (
     status,
     total_events,
 )
+from totals_support import check_against_levels, crowd
 
 ZONE = "Test/Town"
 HOUR = 3600
@@ -253,3 +254,18 @@ def test_a_complete_source_settles_it_exactly(update, change):
     db.run("SELECT sketch.rebuild('visits', source_is_complete => true)")
     check_days(db)
     assert_sound(db, 1200)
+
+
+@pytest.mark.parametrize("change", UPDATES)
+@pytest.mark.parametrize("retention", [{}, {"1 hour": "1 day"}])
+def test_totals_move_with_their_buckets(update, change, retention):
+    db = update({})
+    db.run("CREATE TABLE events (at timestamptz, tenant int, region text, user_id bigint, amount numeric)")
+    crowd(db, "2024-03-04 00:00+00", hours=300, tenants=11)
+    create_rollup(db, time_zone=ZONE, levels="{1 hour,1 day}", retention=retention)
+    db.run(f"SELECT sketch.expire('visits', '2024-03-11 {ZONE}')")
+    refresh(db)
+    db = update(UPDATES[change])
+    assert db.value("SELECT sketch.accept_history('visits')")
+    refresh(db)
+    check_against_levels(db)

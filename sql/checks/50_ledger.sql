@@ -116,8 +116,11 @@ DECLARE
 BEGIN
   RETURN QUERY SELECT * FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
     'SELECT spelling, first_value(spelling) OVER (PARTITION BY true%s ORDER BY place)
-     FROM unnest(%L::jsonb[]) WITH ORDINALITY given(spelling, place), jsonb_populate_record(NULL::%s, %s)',
-    sketch_internal.columns_sql(', d%s', grouped), spellings, sketch_internal.level_table(r, 1),
+     FROM (SELECT one::jsonb, place FROM unnest(%L::text[]) WITH ORDINALITY texts(one, place)) given(spelling, place),
+       jsonb_populate_record(NULL::%s, %s)',
+    sketch_internal.columns_sql(', d%s', grouped),
+    -- To print or parse an array of jsonb takes kilobytes for each element, all at once.
+    ARRAY(SELECT one::text FROM unnest(spellings) one), sketch_internal.level_table(r, 1),
     (SELECT format('jsonb_build_object(%s)', string_agg(format('''d%s'', spelling -> %L', number, name), ', '))
      FROM sketch_internal.dimension WHERE rollup_id = r.id AND number = ANY (grouped))
   )) matched(spelling jsonb, first jsonb);
