@@ -15,7 +15,7 @@ def test_refreshes_add_totals_a_batch_at_a_time(old, cluster, way):
     db = old.connect()
     db.run("ALTER EXTENSION pg_sketch UPDATE")
     if way == "dump":
-        db = restore(archive, cluster.database(extension=False), "--jobs=3")
+        db = restore(archive, cluster.database(extension=False))
     elif way == "clean":
         refresh(db)
         restore(archive, db, "--clean")

@@ -40,13 +40,6 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.buckets_verify IS 'whether every sketch in some buckets is whole';
 
-CREATE OR REPLACE FUNCTION sketch_internal.events_in(r sketch_internal.rollup, level integer, ranges tstzmultirange)
-  RETURNS numeric STABLE LANGUAGE plpgsql AS $$
-BEGIN
-  RETURN (SELECT coalesce(sum(events), 0) FROM sketch_internal.buckets_in(r, events_in.level, ranges));
-END $$;
-COMMENT ON FUNCTION sketch_internal.events_in IS 'the events that some buckets were last written with';
-
 CREATE OR REPLACE FUNCTION sketch_internal.unsound_rows(r sketch_internal.rollup)
   RETURNS TABLE (level integer, bucket timestamptz) STABLE LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
@@ -59,9 +52,10 @@ CREATE OR REPLACE FUNCTION sketch_internal.mend_buckets(
   r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange, in_new_file boolean
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-  settled tstzmultirange := ranges - sketch_internal.buckets_around(sketch_internal.noted(r), l.width, r.time_zone);
-  changed tstzmultirange := sketch_internal.noted(r, only_changes => true);
-  events numeric := sketch_internal.events_in(r, l.number, settled);
+  settled tstzmultirange;
+  changed tstzmultirange;
+  earlier sketch_internal.bucket[];
+  differing record;
   pieces tstzmultirange[] := sketch_internal.cover(r, ranges, sketch_internal.levels_dividing(r, l.width, l.number));
   from_source boolean;
   problem text;
@@ -69,6 +63,9 @@ BEGIN
   IF pieces IS NULL THEN
     RETURN 'the raw rows have expired, and no finer buckets are kept';
   END IF;
+  settled := ranges - sketch_internal.buckets_around(sketch_internal.noted(r), l.width, r.time_zone);
+  changed := sketch_internal.noted(r, only_changes => true);
+  earlier := ARRAY(SELECT sketch_internal.buckets_in(r, l.number, settled));
   FOREACH from_source IN ARRAY '{false,true}'::boolean[] LOOP
     IF from_source AND ranges && sketch_internal.expired(r) THEN
       RETURN 'the raw rows have expired, and finer buckets would not do: ' || problem;
@@ -86,8 +83,11 @@ BEGIN
         RAISE 'one of their rows is damaged';
       ELSE
         PERFORM sketch_internal.rebuild_level(r, l.number, ranges, changed);
-        IF sketch_internal.events_in(r, l.number, settled) <> events THEN
-          RAISE 'they hold % events, not %', sketch_internal.events_in(r, l.number, settled), events;
+        SELECT coalesce(built.events, 0) AS built, coalesce(was.events, 0) AS was INTO differing
+        FROM sketch_internal.buckets_in(r, l.number, settled) built FULL JOIN unnest(earlier) was USING (starts)
+        WHERE coalesce(built.events, 0) <> coalesce(was.events, 0);
+        IF FOUND THEN
+          RAISE 'they hold % events, not %', differing.built, differing.was;
         END IF;
       END IF;
       IF NOT sketch_internal.buckets_verify(r, l.number, ranges) THEN
@@ -108,12 +108,31 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.mend_buckets IS
   'rebuilds buckets of one level from finer ones if those are whole, and else from the source, and checks the result';
 
+-- Each attempt reads all the notes, so buckets go together, and are halved only if that fails.
+CREATE OR REPLACE FUNCTION sketch_internal.mend_each(
+  r sketch_internal.rollup, l sketch_internal.level, buckets timestamptz[]
+) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+  half integer := cardinality(buckets) / 2;
+  outcome text := sketch_internal.mend_buckets(r, l, in_new_file => false, ranges => l.kept * (
+    SELECT range_agg(tstzrange(b, sketch.bucket_end(b, l.width, r.time_zone))) FROM unnest(buckets) b));
+BEGIN
+  IF outcome IS NULL OR half = 0 THEN
+    RETURN array_fill(outcome, ARRAY[cardinality(buckets)]);
+  END IF;
+  RETURN sketch_internal.mend_each(r, l, buckets[:half]) || sketch_internal.mend_each(r, l, buckets[half + 1:]);
+END $$;
+COMMENT ON FUNCTION sketch_internal.mend_each IS 'mends some buckets, and returns what stopped each, or NULL for it';
+
 CREATE OR REPLACE FUNCTION sketch_internal.repair_level(
   r sketch_internal.rollup, l sketch_internal.level, max_attempts integer
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   b record;
+  mended record;
   ranges tstzmultirange;
+  due timestamptz[];
+  entries jsonb[];
   needs_new_file boolean := false;
   outcome text;
 BEGIN
@@ -136,12 +155,19 @@ BEGIN
     END;
     -- A bucket's start can rot too.
     IF NOT b.is_sound OR isempty(ranges) OR b.bucket <> sketch.bucket_start(b.bucket, l.width, r.time_zone) THEN
-      SELECT 'the row itself is damaged', true INTO outcome, b.is_unreadable;
+      PERFORM sketch_internal.settle(b.ids, 'the row itself is damaged', max_attempts);
+      needs_new_file := true;
     ELSE
-      outcome := sketch_internal.mend_buckets(r, l, ranges, in_new_file => false);
+      due := array_append(due, b.bucket);
+      entries := array_append(entries, to_jsonb(b));
     END IF;
-    PERFORM sketch_internal.settle(b.ids, outcome, max_attempts);
-    needs_new_file := needs_new_file OR (outcome IS NOT NULL AND b.is_unreadable);
+  END LOOP;
+  FOR mended IN
+    SELECT e.*, problem FROM unnest(entries, sketch_internal.mend_each(r, l, due)) tried(entry, problem),
+      jsonb_to_record(entry) e(ids bigint[], is_unreadable boolean) WHERE due IS NOT NULL
+  LOOP
+    PERFORM sketch_internal.settle(mended.ids, mended.problem, max_attempts);
+    needs_new_file := needs_new_file OR (mended.problem IS NOT NULL AND mended.is_unreadable);
   END LOOP;
   -- No row can be deleted from a page that PostgreSQL refuses to read.
   IF needs_new_file THEN
@@ -214,8 +240,8 @@ BEGIN
     mended := (SELECT count(*) FROM sketch_internal.open_mismatches(r));
     wrong := sketch_internal.mismatched_times(r) - sketch_internal.expired(r);
     -- There may be very many, so those that have their raw rows go together, unless damage is in the way.
-    IF NOT isempty(wrong)
-       AND NOT EXISTS (SELECT FROM sketch_internal.damage WHERE rollup_id = r.id AND closed_at IS NULL) THEN
+    -- The refresh also spares each of the others a look at every note.
+    IF NOT EXISTS (SELECT FROM sketch_internal.damage WHERE rollup_id = r.id AND closed_at IS NULL) THEN
       PERFORM sketch_internal.request_rebuild(r, wrong);
       r := sketch_internal.catch_up(r);
       PERFORM sketch_internal.recheck_levels(r, wrong);

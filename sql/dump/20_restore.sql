@@ -53,8 +53,8 @@ DECLARE
   r sketch_internal.rollup := (SELECT known FROM sketch_internal.rollup known WHERE id = rollup_id);
 BEGIN
   PERFORM sketch_internal.regenerate(r) WHERE version <> '@version@';
-  -- Whether the dump will bring its totals is not known yet.
-  PERFORM sketch_internal.owe_totals(r);
+  -- Whether the dump will bring the totals that it had is not known yet.
+  PERFORM sketch_internal.owe_totals(r) WHERE r.awaited_rows ? sketch_internal.store(r, 'totals');
   -- A dump may have no grants. After --disable-triggers, they would no longer fire in logical replication.
   PERFORM sketch_internal.open_level_readers(r),
           sketch_internal.enable_triggers(r, sketch_internal.descendants(ARRAY[r.source]));
