@@ -94,8 +94,7 @@ BEGIN
       sketch_internal.stored_sql(r, 1, buckets * ranges, shape) || sketch_internal.piece_parts(
         r, sketch_internal.rest_of_buckets(r, l, buckets, ranges), shape, totals_suffice => true), shape));
   END LOOP;
-  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format('DELETE FROM %s WHERE %s',
-    sketch_internal.level_table(r, 1), sketch_internal.ranges_sql('bucket', ranges - finest.kept)));
+  PERFORM sketch_internal.delete_buckets(r, 1, sketch_internal.ranges_sql('bucket', ranges - finest.kept));
   PERFORM sketch_internal.record_rebuilt_rejects(r, ranges, ranges);
   DELETE FROM sketch_internal.late_change WHERE rollup_id = r.id AND starts <@ ranges;
   DELETE FROM sketch_internal.restated WHERE rollup_id = r.id AND at <@ ranges;
@@ -184,8 +183,8 @@ BEGIN
   SELECT r.id, b.level, b.starts, b.version, coalesce(was.events, 0), b.events, now()
   FROM jsonb_to_recordset(earlier) was(level integer, starts timestamptz, events bigint, digest numeric)
   FULL JOIN sketch_internal.bucket_contents(r, shares) built ON (built.level, built.starts) = (was.level, was.starts)
-  JOIN sketch_internal.bucket b
-    ON (b.rollup_id, b.level, b.starts) = (r.id, coalesce(was.level, built.level), coalesce(was.starts, built.starts))
+  CROSS JOIN sketch_internal.buckets_in(r, coalesce(was.level, built.level),
+                                        multirange(sketch_internal.instant(coalesce(was.starts, built.starts)))) b
   WHERE was.digest IS DISTINCT FROM built.digest AND b.ends <= r.watermark ON CONFLICT DO NOTHING;
   PERFORM sketch_internal.recheck(r, m.level, m.buckets) FROM (
     SELECT o.level, range_agg(tstzrange(o.starts, o.ends)) FROM sketch_internal.open_mismatches(r) o

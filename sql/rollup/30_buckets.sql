@@ -133,6 +133,7 @@ BEGIN
     PERFORM sketch_internal.collapse_overflows(
       r, l.number, format('bucket = ANY (%L) AND (%s)', overflowing, coalesce(only_rows, 'true')));
   END IF;
+  PERFORM sketch_internal.store_totals(r, l.number, ranges);
 END $$;
 COMMENT ON FUNCTION sketch_internal.store_buckets IS
   'replaces buckets of a level, or only some whole tenants in them, by the rows of a query, raises their versions, '
