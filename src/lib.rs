@@ -19,5 +19,6 @@ sql_function! {
 #[pgrx::pg_guard]
 pub extern "C-unwind" fn _PG_init() {
     pg::error::turn_off_backtraces();
+    rollup::install();
     scan::install();
 }

@@ -296,15 +296,15 @@ def test_a_later_release_can_add_arguments_under_users_views(old, release):
     # The next update is this one, with a migration that adds an argument to two calls, and code that declares it.
     script = (folder / f"pg_sketch--{release}--{version(db)}.sql").read_text()
     migration = "".join(
-        f"CALL sketch.add_arguments('sketch.{name}'::regproc, 'snap boolean DEFAULT false');\n"
+        f"SELECT sketch_internal.add_arguments('sketch.{name}'::regproc, 'later boolean DEFAULT false');\n"
         for name in ["count_distinct", "series"]
     )
     script = re.sub(r"(?ms)^-- sql/migrations/.*?(?=^-- sql/types/)", migration, script)
     script, changed = re.subn(
-        r"(FUNCTION sketch\.(?:count_distinct|series)\([^)]*)", r"\1, snap boolean DEFAULT false", script
+        r"(FUNCTION sketch\.(?:count_distinct|series)\([^)]*)", r"\1, later boolean DEFAULT false", script
     )
     assert changed == 2
     (folder / f"pg_sketch--{version(db)}--next.sql").write_text(script)
     db.run(f"{UPDATE} TO next")
-    assert db.value("SELECT sketch.count_distinct('visits', 'user_id', snap => true)") == db.value("TABLE total")
+    assert db.value("SELECT sketch.count_distinct('visits', 'user_id', later => true)") == db.value("TABLE total")
     assert contents(db) == before == contents(db.connect())

@@ -131,7 +131,8 @@ CREATE OR REPLACE FUNCTION sketch_internal.comparison_sql(
   r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange, spills boolean
 ) RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  shape sketch_internal.shape := sketch_internal.whole_shape(r, l.width);
+  dimensions integer[] := sketch_internal.all_dimensions(r);
+  measures integer[] := sketch_internal.all_measures(r);
   has_source boolean := NOT ranges && sketch_internal.expired(r);
   lists record;
 BEGIN
@@ -158,14 +159,15 @@ BEGIN
            CASE WHEN problem IS NOT NULL THEN 'mismatch' WHEN NOT %13$L::boolean THEN 'no_source'
                 WHEN is_outlier THEN 'outlier' ELSE 'ok' END, problem
     FROM judged WHERE is_sketch OR problem = 'different total' $sql$,
-    sketch_internal.bucket_sql(r, 'at', l.width), sketch_internal.columns_sql(', d%s', shape.dimensions),
+    sketch_internal.bucket_sql(r, 'at', l.width), sketch_internal.columns_sql(', d%s', dimensions),
       lists.replayed,
     sketch_internal.replayed_rows_sql(r, l, CASE WHEN has_source THEN ranges ELSE '{}' END),
-    sketch_internal.group_by_sql(shape), lists.stored, sketch_internal.level_table(r, l.number),
-    sketch_internal.ranges_sql('bucket', ranges), sketch_internal.dimensions_json_sql(r, shape.dimensions[:1]),
-    sketch_internal.dimensions_json_sql(r, shape.dimensions),
+    'GROUP BY 1' || sketch_internal.columns_sql(', d%s', dimensions), lists.stored,
+    sketch_internal.level_table(r, l.number),
+    sketch_internal.ranges_sql('bucket', ranges), sketch_internal.dimensions_json_sql(r, dimensions[:1]),
+    sketch_internal.dimensions_json_sql(r, dimensions),
     sketch_internal.columns_sql(', (array_agg(m%1$s) FILTER (WHERE is_stored))[1] AS s%1$s, max(x%1$s) AS x%1$s'
-                                ', (array_agg(m%1$s) FILTER (WHERE NOT is_stored))[1] AS m%1$s', shape.measures),
+                                ', (array_agg(m%1$s) FILTER (WHERE NOT is_stored))[1] AS m%1$s', measures),
     lists.judged, has_source);
 END $$;
 COMMENT ON FUNCTION sketch_internal.comparison_sql IS

@@ -21,7 +21,8 @@ BEGIN
       MESSAGE = format('the raw rows of rollup "%s" before %s have expired', r.name, r.horizon),
       HINT = 'Count exactly from the horizon on. Certify each period before you expire it.';
   END IF;
-  PERFORM sketch_internal.watch(r.id), sketch_internal.require_no_rejects(r, ranges, ARRAY[filter]);
+  PERFORM sketch_internal.watch(r.id),
+    sketch_internal.require_no_rejects(r, ranges, sketch_internal.filters_sql(r, ARRAY[filter], on_bad_rows => true));
   -- Unlike count(DISTINCT), a GROUP BY can hash and run in parallel.
   RETURN QUERY SELECT * FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
     'SELECT %1$s, count(m%2$s), coalesce(sum(events), 0)::bigint

@@ -78,21 +78,20 @@ CREATE OR REPLACE FUNCTION sketch_internal.rebuild_history(r sketch_internal.rol
   LANGUAGE plpgsql AS $$
 DECLARE
   finest sketch_internal.level := sketch_internal.level_of(r, 1);
-  shape sketch_internal.shape := sketch_internal.whole_shape(r, finest.width);
+  shares tstzmultirange[];
   l sketch_internal.level;
   buckets tstzmultirange;
 BEGIN
   -- Under one snapshot, a late row is either read and its log entry gone, or neither. The finest table holds what was
   -- read, kept there or not, while the levels are made of it.
   PERFORM sketch_internal.read_source_once(r, format('%s, %s SELECT', sketch_internal.replace_sql(
-    r, 1, sketch_internal.ranges_sql('bucket', ranges), sketch_internal.source_sql(r, ranges, shape)),
+    r, 1, sketch_internal.ranges_sql('bucket', ranges), sketch_internal.cover_sql(r, finest.width, ARRAY[ranges])),
     sketch_internal.discard_late_sql(r, ranges)));
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id ORDER BY number LOOP
-    shape.width := l.width;
     buckets := sketch_internal.buckets_around(ranges, l.width, r.time_zone) * l.kept;
-    PERFORM sketch_internal.store_buckets(r, l.number, buckets, sketch_internal.merge_sql(r,
-      sketch_internal.stored_sql(r, 1, buckets * ranges, shape) || sketch_internal.piece_parts(
-        r, sketch_internal.rest_of_buckets(r, l, buckets, ranges), shape, totals_suffice => true), shape));
+    shares := sketch_internal.rest_of_buckets(r, l, buckets, ranges);
+    shares[1] := buckets * ranges + coalesce(shares[1], '{}');
+    PERFORM sketch_internal.store_buckets(r, l.number, buckets, sketch_internal.cover_sql(r, l.width, shares));
   END LOOP;
   PERFORM sketch_internal.delete_buckets(r, 1, sketch_internal.ranges_sql('bucket', ranges - finest.kept));
   PERFORM sketch_internal.record_rebuilt_rejects(r, ranges, ranges);

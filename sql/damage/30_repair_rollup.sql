@@ -77,7 +77,7 @@ BEGIN
       END IF;
       IF from_source THEN
         PERFORM sketch_internal.store_buckets(r, l.number, ranges,
-          sketch_internal.source_sql(r, ranges, sketch_internal.whole_shape(r, l.width)), changed);
+          sketch_internal.cover_sql(r, l.width, ARRAY[ranges]), changed);
       -- Such a row can show another's sketch, which verifies.
       ELSIF EXISTS (SELECT FROM sketch_internal.unsound_rows(r) d WHERE d.bucket <@ pieces[d.level]) THEN
         RAISE 'one of their rows is damaged';

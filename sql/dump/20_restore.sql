@@ -55,9 +55,8 @@ BEGIN
   PERFORM sketch_internal.regenerate(r) WHERE version <> '@version@';
   -- Whether the dump will bring the totals that it had is not known yet.
   PERFORM sketch_internal.owe_totals(r) WHERE r.awaited_rows ? sketch_internal.store(r, 'totals');
-  -- A dump may have no grants. After --disable-triggers, they would no longer fire in logical replication.
-  PERFORM sketch_internal.open_level_readers(r),
-          sketch_internal.enable_triggers(r, sketch_internal.descendants(ARRAY[r.source]));
+  -- After --disable-triggers, they would no longer fire in logical replication.
+  PERFORM sketch_internal.enable_triggers(r, sketch_internal.descendants(ARRAY[r.source]));
   PERFORM sketch_internal.finish_arrival(r, expects_more => true);
 END $$;
 COMMENT ON FUNCTION sketch_internal.adapt_arrival IS 'once the catalog has a rollup, brings its parts to this release';
@@ -128,8 +127,7 @@ BEGIN
   IF EXISTS (SELECT FROM sketch_internal.rollup WHERE id = rollup_id) THEN
     RETURN;
   END IF;
-  SELECT published INTO definition FROM sketch_internal.query_as(sketch_internal.owner_of(source),
-    format('SELECT %s(NULL)', sketch_internal.definition_name(rollup_id))) defined(published json);
+  definition := sketch_internal.published_definition(rollup_id, source);
   PERFORM sketch_internal.require_restorable(definition ->> 'version');
   PERFORM sketch_internal.begin_arrival(definition -> 'rollup' || jsonb_build_object('id', rollup_id, 'source',
   source));

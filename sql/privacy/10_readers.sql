@@ -57,6 +57,23 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch.revoke_reader IS 'takes back what sketch.grant_reader gave';
 
+CREATE OR REPLACE FUNCTION sketch_internal.granted_filter(r sketch_internal.rollup, g sketch_internal.reader)
+  RETURNS jsonb STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  IF g.filter = '{}' THEN
+    RETURN g.filter;
+  END IF;
+  RETURN (SELECT granted FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), (
+    SELECT format('SELECT jsonb_build_object(%s) FROM %s WHERE id = %L LIMIT 1', string_agg(format(
+      '%1$L, ARRAY(SELECT CASE WHEN num_nulls(d%2$s) = 0 THEN to_jsonb(d%2$s) END FROM %3$s '
+      'WHERE id = %4$L AND name = %1$L ORDER BY d%2$s)',
+      name, sketch_internal.dimension_number(r, name), sketch_internal.store(r, 'grants'), g.values_id
+    ), ', '), sketch_internal.store(r, 'grants'), g.values_id)
+    FROM jsonb_object_keys(g.filter) name)) stored(granted jsonb));
+END $$;
+COMMENT ON FUNCTION sketch_internal.granted_filter IS
+  'the filter of a grant, with its values as they are spelled now; NULL if they are not stored';
+
 CREATE OR REPLACE FUNCTION sketch_internal.reader_status() RETURNS TABLE (
   rollup text, role regrole, filter jsonb, min_group_size integer, size_columns text[], sketches boolean,
     top_values boolean
@@ -66,7 +83,7 @@ BEGIN
   SELECT r.name, g.role, coalesce((
            SELECT jsonb_object_agg(key, CASE WHEN jsonb_array_length(value) = 1 AND jsonb_typeof(value -> 0) <> 'array'
                                              THEN value -> 0 ELSE value END)
-           FROM jsonb_each(sketch_internal.granted_filter(r, g, 'to_jsonb'))), g.filter), g.min_group_size,
+           FROM jsonb_each(sketch_internal.granted_filter(r, g))), g.filter), g.min_group_size,
          ARRAY(SELECT m.shown_as FROM sketch_internal.measure_names(r) m WHERE m.number = ANY (g.sized_by)
            ORDER BY m.number),
          g.sketches, g.top_values

@@ -39,22 +39,22 @@ CREATE OR REPLACE FUNCTION sketch_internal.minus(moment timestamptz, age interva
 COMMENT ON FUNCTION sketch_internal.minus IS 'a moment less an interval, whatever the TimeZone of the connection';
 
 CREATE OR REPLACE FUNCTION sketch_internal.buckets_around(ranges tstzmultirange, width interval, time_zone text)
-  RETURNS tstzmultirange IMMUTABLE LANGUAGE plpgsql AS $$
-BEGIN
-  RETURN (SELECT coalesce(range_agg(tstzrange(sketch.bucket_start(lower(part), width, time_zone),
-                                              sketch_internal.bucket_ceiling(upper(part), width, time_zone))), '{}')
-          FROM unnest(ranges) part);
-END $$;
+  RETURNS tstzmultirange IMMUTABLE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_buckets_around';
 COMMENT ON FUNCTION sketch_internal.buckets_around IS 'the buckets that overlap a set of times';
 
 CREATE OR REPLACE FUNCTION sketch_internal.buckets_within(ranges tstzmultirange, width interval, time_zone text)
-  RETURNS tstzmultirange IMMUTABLE LANGUAGE plpgsql AS $$
-BEGIN
-  RETURN (SELECT coalesce(range_agg(sketch_internal.span(sketch_internal.bucket_ceiling(lower(part), width, time_zone),
-                                                         sketch.bucket_start(upper(part), width, time_zone))), '{}')
-          FROM unnest(ranges) part);
-END $$;
+  RETURNS tstzmultirange IMMUTABLE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_buckets_within';
 COMMENT ON FUNCTION sketch_internal.buckets_within IS 'the buckets that lie wholly inside a set of times';
+
+CREATE OR REPLACE FUNCTION sketch_internal.bucket_starts(
+  starts timestamptz, ends timestamptz, width interval, time_zone text
+) RETURNS timestamptz[]
+  IMMUTABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_bucket_starts';
+COMMENT ON FUNCTION sketch_internal.bucket_starts IS 'the start of each bucket that overlaps a range';
+
+CREATE OR REPLACE FUNCTION sketch_internal.asked_range(starts timestamptz, ends timestamptz) RETURNS tstzmultirange
+  STABLE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_asked_range';
+COMMENT ON FUNCTION sketch_internal.asked_range IS 'a user''s half-open range, or an error';
 
 CREATE OR REPLACE FUNCTION sketch_internal.months_of(width interval) RETURNS bigint IMMUTABLE LANGUAGE sql
   RETURN (extract(year FROM width) * 12 + extract(month FROM width))::bigint;
@@ -64,30 +64,12 @@ CREATE OR REPLACE FUNCTION sketch_internal.seconds_of(width interval) RETURNS nu
   RETURN extract(epoch FROM width - date_trunc('month', width));
 COMMENT ON FUNCTION sketch_internal.seconds_of IS 'the rest of an interval, in seconds';
 
-CREATE OR REPLACE FUNCTION sketch_internal.divides(fine interval, coarse interval)
-  RETURNS boolean IMMUTABLE LANGUAGE plpgsql AS $$
-BEGIN
-  IF sketch_internal.months_of(fine) > 0 THEN
-    RETURN sketch_internal.months_of(coarse) > 0
-        AND sketch_internal.months_of(coarse) % sketch_internal.months_of(fine) = 0;
-  END IF;
-  RETURN CASE WHEN sketch_internal.months_of(coarse) > 0 THEN 86400 ELSE sketch_internal.seconds_of(coarse) END
-         % sketch_internal.seconds_of(fine) = 0;
-END $$;
+CREATE OR REPLACE FUNCTION sketch_internal.divides(fine interval, coarse interval) RETURNS boolean
+  IMMUTABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_divides';
 COMMENT ON FUNCTION sketch_internal.divides IS 'whether every bucket of one width is made of whole buckets of another';
 
-CREATE OR REPLACE FUNCTION sketch_internal.width_name(width interval)
-  RETURNS text IMMUTABLE STRICT LANGUAGE plpgsql AS $$
-BEGIN
-  -- Raises if no bucket can have this width.
-  PERFORM sketch.bucket_start('epoch', width, 'UTC');
-  RETURN (SELECT format('%s %s%s', amount / size, unit, CASE WHEN amount > size THEN 's' END)
-          FROM (VALUES (true, 12, 'year'), (true, 1, 'month'), (false, 604800, 'week'), (false, 86400, 'day'),
-                       (false, 3600, 'hour'), (false, 60, 'minute'), (false, 1, 'second')) units(monthly, size, unit),
-               LATERAL (SELECT CASE WHEN monthly THEN sketch_internal.months_of(width)
-                                    ELSE sketch_internal.seconds_of(width)::bigint END) given(amount)
-          WHERE amount > 0 AND amount % size = 0 ORDER BY size DESC LIMIT 1);
-END $$;
+CREATE OR REPLACE FUNCTION sketch_internal.width_name(width interval) RETURNS text
+  IMMUTABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_width_name';
 COMMENT ON FUNCTION sketch_internal.width_name IS 'the one spelling of a bucket width: 60 min is 1 hour';
 
 CREATE OR REPLACE FUNCTION sketch_internal.past_moment(before timestamptz) RETURNS timestamptz LANGUAGE plpgsql AS $$

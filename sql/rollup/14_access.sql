@@ -1,4 +1,4 @@
--- Who may manage a rollup, and the gate that every read passes.
+-- Who may manage a rollup, and who may read all of it.
 
 CREATE OR REPLACE FUNCTION sketch_internal.may_manage(r sketch_internal.rollup)
   RETURNS boolean STABLE LANGUAGE plpgsql AS $$
@@ -7,26 +7,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.may_manage IS 'whether the caller has the rights of a rollup''s owner';
 
-CREATE OR REPLACE FUNCTION sketch_internal.may_read_source(r sketch_internal.rollup)
-  RETURNS boolean STABLE LANGUAGE plpgsql AS $$
-DECLARE
-  caller oid := sketch_internal.caller();
-  source pg_class;
-BEGIN
-  SELECT * INTO source FROM pg_class WHERE oid = r.source;
-  IF source.relrowsecurity AND (source.relforcerowsecurity OR NOT sketch_internal.may_manage(r))
-     AND NOT (SELECT rolsuper OR rolbypassrls FROM pg_roles WHERE oid = caller) THEN
-    RETURN false;
-  END IF;
-  IF NOT has_schema_privilege(caller, source.relnamespace, 'USAGE') THEN
-    RETURN false;
-  END IF;
-  IF has_table_privilege(caller, r.source, 'SELECT') THEN
-    RETURN true;
-  END IF;
-  RETURN (SELECT bool_and(has_column_privilege(caller, r.source, attnum, 'SELECT'))
-          FROM sketch_internal.source_columns(r));
-END $$;
+CREATE OR REPLACE FUNCTION sketch_internal.may_read_source(r sketch_internal.rollup) RETURNS boolean
+  STABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_may_read_source';
 COMMENT ON FUNCTION sketch_internal.may_read_source IS
   'whether the caller can read every row and column that a rollup counts';
 
@@ -95,78 +77,6 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.readers IS 'the grants of a rollup that are in force';
 
-CREATE OR REPLACE FUNCTION sketch_internal.granted_filter(
-  r sketch_internal.rollup, g sketch_internal.reader, spelling text DEFAULT 'concat'
-) RETURNS jsonb STABLE LANGUAGE plpgsql AS $$
-BEGIN
-  IF g.filter = '{}' THEN
-    RETURN g.filter;
-  END IF;
-  RETURN (SELECT granted FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), (
-    SELECT format('SELECT jsonb_build_object(%s) FROM %s WHERE id = %L LIMIT 1', string_agg(format(
-      '%1$L, ARRAY(SELECT CASE WHEN num_nulls(d%2$s) = 0 THEN %3$I(d%2$s) END FROM %4$s '
-      'WHERE id = %5$L AND name = %1$L ORDER BY d%2$s)',
-      name, sketch_internal.dimension_number(r, name), spelling, sketch_internal.store(r, 'grants'), g.values_id
-    ), ', '), sketch_internal.store(r, 'grants'), g.values_id)
-    FROM jsonb_object_keys(g.filter) name)) stored(granted jsonb));
-END $$;
-COMMENT ON FUNCTION sketch_internal.granted_filter IS
-  'the filter of a grant, with its values as a function spells them now; NULL if they are not stored';
-
-CREATE OR REPLACE FUNCTION sketch_internal.callers_grant(r sketch_internal.rollup) RETURNS sketch_internal.reader
-  STABLE LANGUAGE plpgsql AS $$
-DECLARE
-  held sketch_internal.reader[] := '{}';
-  g sketch_internal.reader;
-BEGIN
-  IF sketch_internal.may_read_source(r) THEN
-    RETURN NULL;
-  END IF;
-  FOR g IN SELECT * FROM sketch_internal.readers(r) WHERE pg_has_role(sketch_internal.caller(), role, 'USAGE')
-           ORDER BY role <> sketch_internal.caller(), role::text LOOP
-    g.filter := sketch_internal.granted_filter(r, g);
-    IF g.filter IS NULL THEN
-      RAISE insufficient_privilege USING
-        MESSAGE = format('the grant of role %s on rollup "%s" must be made again', g.role, r.name),
-        DETAIL = 'An update or a restore could not tell which values its filter stands for.',
-        HINT = 'Have the owner call sketch.grant_reader.';
-    ELSIF g.role = sketch_internal.caller() THEN
-      RETURN g;
-    END IF;
-    held := held || g;
-  END LOOP;
-  IF cardinality(held) = 0 THEN
-    RAISE insufficient_privilege USING MESSAGE = format('permission denied for rollup "%s"', r.name),
-      HINT = 'A reader needs sketch.grant_reader, or SELECT on the source free of its row-level security.';
-  ELSIF 1 < (SELECT count(DISTINCT (filter, min_group_size, sized_by, sketches, top_values)) FROM unnest(held)) THEN
-    RAISE insufficient_privilege USING
-      MESSAGE = format('roles %s give different access to rollup "%s"', ARRAY(SELECT role FROM unnest(held)), r.name),
-      HINT = 'Choose one with SET ROLE, or have the owner grant access to your own role.';
-  END IF;
-  RETURN held[1];
-END $$;
-COMMENT ON FUNCTION sketch_internal.callers_grant IS
-  'NULL for a caller who may see everything, else the caller''s grant with a checked filter, or an error';
-
-CREATE OR REPLACE FUNCTION sketch_internal.authorize(r sketch_internal.rollup, wants_sketches boolean) RETURNS jsonb
-  STABLE LANGUAGE plpgsql AS $$
-DECLARE
-  g sketch_internal.reader := sketch_internal.callers_grant(r);
-BEGIN
-  IF wants_sketches AND NOT g.sketches THEN
-    RAISE insufficient_privilege USING MESSAGE = format('permission denied for the sketches of rollup "%s"', r.name),
-      HINT = 'Read the numbers, or have the owner pass sketches => true to sketch.grant_reader.';
-  END IF;
-  -- A grant that hides nothing lets a view use its indexes, and not work out a whole level for each query.
-  IF g.filter = '{}' AND g.min_group_size IS NULL AND (g.top_values OR NOT wants_sketches OR NOT EXISTS (
-      SELECT FROM sketch_internal.measure WHERE rollup_id = r.id AND kind IN ('topk', 'keywords'))) THEN
-    RETURN NULL;
-  END IF;
-  RETURN g.filter;
-END $$;
-COMMENT ON FUNCTION sketch_internal.authorize IS
-  'the gate of every read: an error, NULL for a caller who may see everything, or the filter that confines the caller';
-
 CREATE OR REPLACE FUNCTION sketch_internal.require_full_reader(r sketch_internal.rollup)
   RETURNS void STABLE LANGUAGE plpgsql AS $$
 BEGIN
@@ -177,13 +87,6 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.require_full_reader IS
   'refuses a caller who cannot read every row that a rollup counts';
-
-CREATE OR REPLACE FUNCTION sketch_internal.sees_everything(rollup text)
-  RETURNS boolean STABLE LANGUAGE sketch_definer AS $$
-BEGIN
-  RETURN sketch_internal.authorize(sketch_internal.find_rollup(rollup), false) IS NULL;
-END $$;
-COMMENT ON FUNCTION sketch_internal.sees_everything IS 'named by the views in dumps of 0.1.0';
 
 CREATE OR REPLACE FUNCTION sketch_internal.may_read_record(of_rollup integer, owner text)
   RETURNS boolean STABLE LANGUAGE plpgsql AS $$

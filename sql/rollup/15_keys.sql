@@ -28,35 +28,6 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.key_periods IS
   'each span of time under one key, with the SQL that hashes a value for it';
 
-CREATE OR REPLACE FUNCTION sketch_internal.keyed_template(r sketch_internal.rollup, template text) RETURNS text
-  STABLE LANGUAGE plpgsql AS $$
-BEGIN
-  IF NOT EXISTS (SELECT FROM sketch_internal.hash_key WHERE rollup_id = r.id) THEN
-    RETURN template;
-  END IF;
-  RETURN (SELECT string_agg(replace(template, '%1$s', hashed) || CASE WHEN isfinite(starts) OR isfinite(ends)
-                   THEN format(' FILTER (WHERE at >= %L AND at < %L)', starts, ends) ELSE '' END, ' OPERATOR(%3$s.||) ')
-          FROM sketch_internal.key_periods(r, '%1$s'));
-END $$;
-COMMENT ON FUNCTION sketch_internal.keyed_template IS
-  'the template that builds an hll, made to hash each row under the key of its time';
-
-CREATE OR REPLACE FUNCTION sketch_internal.require_one_key(r sketch_internal.rollup, ranges tstzmultirange) RETURNS void
-  STABLE LANGUAGE plpgsql AS $$
-DECLARE
-  changed_at timestamptz := (SELECT max(starts) FROM sketch_internal.hash_key
-                             WHERE rollup_id = r.id AND starts > lower(ranges) AND starts < upper(ranges));
-BEGIN
-  IF changed_at IS NOT NULL THEN
-    PERFORM sketch_internal.authorize(r, false);
-    RAISE data_exception USING
-      MESSAGE = format('rollup "%s" cannot count across %s, where its key changed', r.name, changed_at),
-      DETAIL = 'Sketches under different keys do not merge, and the raw rows before that time had expired.',
-      HINT = 'Ask for a range that lies on one side of it.';
-  END IF;
-END $$;
-COMMENT ON FUNCTION sketch_internal.require_one_key IS 'refuses a range whose sketches could not be merged';
-
 CREATE OR REPLACE FUNCTION sketch_internal.set_key(r sketch_internal.rollup, starts timestamptz, secret text)
   RETURNS void LANGUAGE plpgsql AS $$
 BEGIN

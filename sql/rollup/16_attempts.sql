@@ -39,10 +39,10 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.raise_barrier IS
   'tells older snapshots that a rollup or its source has changed in a way that they do not hide';
 
-CREATE OR REPLACE FUNCTION sketch_internal.watch(rollup_id integer) RETURNS boolean
+CREATE OR REPLACE FUNCTION sketch_internal.watch(rollup_id integer) RETURNS void
   STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_watch';
 COMMENT ON FUNCTION sketch_internal.watch IS
-  'has the running call repeated under a new snapshot if a barrier overtakes it, and says whether one has';
+  'has the running call repeated under a new snapshot if a barrier overtakes it';
 
 CREATE OR REPLACE FUNCTION sketch_internal.is_careful() RETURNS boolean
   LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_is_careful';

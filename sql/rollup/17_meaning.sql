@@ -132,10 +132,11 @@ BEGIN
           FROM sketch_internal.redefined((sketch_internal.meaning_of(r, 'definitions', true)).detail,
                                          (sketch_internal.meaning_of(r, 'definitions', false)).detail)
           -- A predicate leaves no bucket for the rows that it turned away.
-          WHERE EXISTS (SELECT FROM sketch_internal.level
-                        WHERE rollup_id = r.id AND r.predicate IS NOT NULL AND lower(kept) < r.horizon)
-             OR EXISTS (SELECT FROM sketch_internal.bucket
-                        WHERE rollup_id = r.id AND events > 0 AND starts < r.horizon AND ends <= r.horizon));
+          HAVING CASE WHEN count(*) > 0 THEN
+            EXISTS (SELECT FROM sketch_internal.level
+                    WHERE rollup_id = r.id AND r.predicate IS NOT NULL AND lower(kept) < r.horizon)
+            OR EXISTS (SELECT FROM sketch_internal.bucket
+                       WHERE rollup_id = r.id AND events > 0 AND starts < r.horizon AND ends <= r.horizon) END);
 END $$;
 COMMENT ON FUNCTION sketch_internal.redefined_since_history IS
   'the objects that have changed since the buckets behind the horizon were counted, or NULL';

@@ -55,23 +55,16 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.logged_columns_sql IS
   'the columns of the source that the late log has, in its order';
 
-CREATE OR REPLACE FUNCTION sketch_internal.unlogged_sql(r sketch_internal.rollup, ranges tstzmultirange) RETURNS text
+CREATE OR REPLACE FUNCTION sketch_internal.unlogged_sql(r sketch_internal.rollup) RETURNS text
   STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  IF NOT sketch_internal.is_being_written(r) THEN
-    RETURN NULL;
-  END IF;
-  RETURN sketch_internal.timed_sql(r, format(
-    '(SELECT %s FROM %s s WHERE sketch_store.awaits_capture(%s, s.tableoid, s.ctid))',
-    sketch_internal.logged_columns_sql(r), r.source, r.id), ranges);
+  RETURN format('(SELECT %s FROM %s s WHERE sketch_store.awaits_capture(%s, s.tableoid, s.ctid))',
+                sketch_internal.logged_columns_sql(r), r.source, r.id) WHERE sketch_internal.is_being_written(r);
 END $$;
-COMMENT ON FUNCTION sketch_internal.unlogged_sql IS 'what follows FROM to read such rows, or NULL if there can be none';
+COMMENT ON FUNCTION sketch_internal.unlogged_sql IS 'such rows, as the late log will have them; NULL if there can be none';
 
 CREATE OR REPLACE FUNCTION sketch_internal.changes_sql(r sketch_internal.rollup, ranges tstzmultirange) RETURNS text
-  STABLE LANGUAGE plpgsql AS $$
-BEGIN
-  RETURN sketch_internal.timed_sql(r, format('(SELECT *, ctid FROM %s)', sketch_internal.store(r, 'changed')), ranges);
-END $$;
+  STABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_changes_sql';
 COMMENT ON FUNCTION sketch_internal.changes_sql IS 'what follows FROM to read the log of updates behind the horizon';
 
 CREATE OR REPLACE FUNCTION sketch_internal.pending_changes_sql(r sketch_internal.rollup) RETURNS text
@@ -84,33 +77,10 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.pending_changes_sql IS 'a query that sums up that log by bucket';
 
-CREATE OR REPLACE FUNCTION sketch_internal.late_parts(
-  r sketch_internal.rollup, ranges tstzmultirange, shape sketch_internal.shape, are_logged boolean DEFAULT false
-) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
-DECLARE
-  sound text := ' WHERE counted AND error IS NULL';
-  unlogged text := CASE WHEN NOT are_logged THEN sketch_internal.unlogged_sql(r, ranges) END;
-  parts text[] := ARRAY[sketch_internal.source_sql(r, ranges, shape, 'late_rows')];
-BEGIN
-  IF unlogged IS NOT NULL THEN
-    parts := parts || sketch_internal.aggregate_sql(r, shape,
-      sketch_internal.evaluated_sql(r, unlogged) || sound || sketch_internal.filters_sql(r, shape.filters));
-  END IF;
-  -- A row that has moved takes its count and its sums along. No sketch can give it up.
-  IF are_logged OR pg_relation_size(sketch_internal.store(r, 'changed')::regclass) > 0 THEN
-    parts := parts || sketch_internal.aggregate_sql(r, shape,
-      sketch_internal.evaluated_sql(r, sketch_internal.changes_sql(r, ranges) || ' AND pg_sketch_has_moved')
-      || sound || sketch_internal.filters_sql(r, shape.filters),
-      (SELECT string_agg(format(', %s AS m%s', CASE WHEN k.is_sketch THEN 'NULL::' || k.stored_type
-                                               ELSE '-' || format(k.build_sql, 'm' || m.number) END, m.number),
-                         '' ORDER BY array_position(shape.measures, m.number))
-       FROM sketch_internal.measure m JOIN sketch_internal.measure_kind k USING (kind)
-       WHERE m.rollup_id = r.id AND m.number = ANY (shape.measures)));
-  END IF;
-  RETURN parts;
-END $$;
-COMMENT ON FUNCTION sketch_internal.late_parts IS
-  'the queries for what is yet to be added to buckets behind the horizon';
+CREATE OR REPLACE FUNCTION sketch_internal.late_sql(r sketch_internal.rollup) RETURNS text
+  STABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_late_sql';
+COMMENT ON FUNCTION sketch_internal.late_sql IS
+  'a query for what the logs have yet to add to the finest buckets behind the horizon';
 
 CREATE OR REPLACE FUNCTION sketch_internal.late_buckets(r sketch_internal.rollup) RETURNS tstzmultirange
   STABLE LANGUAGE plpgsql AS $$
@@ -126,7 +96,8 @@ BEGIN
     'SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) '
     'FROM (SELECT DISTINCT %s FROM (SELECT at FROM %s WHERE at < %L%s) rows) late(bucket)',
     width, r.time_zone, sketch_internal.bucket_sql(r, 'at', width), sketch_internal.store(r, 'late_rows'), r.horizon,
-    concat(' UNION ALL SELECT at FROM ' || sketch_internal.unlogged_sql(r, sketch_internal.expired(r)),
+    concat(' UNION ALL SELECT at FROM ' || sketch_internal.timed_sql(r, sketch_internal.unlogged_sql(r),
+                                                                    sketch_internal.expired(r)),
            CASE WHEN pg_relation_size(sketch_internal.store(r, 'changed')::regclass) > 0 THEN
              ' UNION ALL SELECT at FROM ' || sketch_internal.changes_sql(r, sketch_internal.expired(r))
              || ' AND pg_sketch_has_moved' END)
@@ -134,3 +105,27 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.late_buckets IS
   'the finest buckets behind the horizon to which logged rows are yet to be added';
+
+CREATE OR REPLACE FUNCTION sketch_internal.stale_buckets(r sketch_internal.rollup, level integer) RETURNS tstzmultirange
+  STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  l sketch_internal.level := sketch_internal.level_of(r, level);
+BEGIN
+  RETURN sketch_internal.buckets_around(
+    sketch_internal.doubted(r, sketch_internal.noted(r)) + sketch_internal.late_buckets(r), l.width, r.time_zone
+  ) * l.kept;
+END $$;
+COMMENT ON FUNCTION sketch_internal.stale_buckets IS 'the buckets of a level that the next refresh will write';
+
+CREATE OR REPLACE FUNCTION sketch_internal.unusable_times(r sketch_internal.rollup, ranges tstzmultirange)
+  RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  doubted tstzmultirange := sketch_internal.doubted(r, sketch_internal.noted(r));
+BEGIN
+  IF doubted && sketch_internal.expired(r) THEN
+    PERFORM sketch_internal.require_same_meaning(r) WHERE ranges && sketch_internal.unsettled(r);
+  END IF;
+  RETURN doubted;
+END $$;
+COMMENT ON FUNCTION sketch_internal.unusable_times IS
+  'where the stored buckets of some tenant will not do; an error if a read of some times needs unsettled history';

@@ -47,19 +47,15 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.left_out_sql IS
   'what follows FROM to read the rows of the source that are not counted because an expression raises, or did';
 
-CREATE OR REPLACE FUNCTION sketch_internal.bad_rows_sql(r sketch_internal.rollup, times tstzmultirange, filters jsonb[])
+CREATE OR REPLACE FUNCTION sketch_internal.bad_rows_sql(r sketch_internal.rollup, times tstzmultirange)
   RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  -- A dimension that is not known may have any value. The places of inputs count from 0, and dimensions from 3.
-  RETURN format('%s WHERE copies > coalesce((%L::jsonb ->> digest)::bigint, 0)%s',
+  RETURN format('%s WHERE copies > coalesce((%L::jsonb ->> digest)::bigint, 0)',
     sketch_internal.left_out_sql(r, times, sketch_internal.noted(r)),
     (SELECT jsonb_object_agg(digest, copies) FROM sketch_internal.reject
-     WHERE rollup_id = r.id AND is_dismissed AND at <@ times),
-    (SELECT string_agg(format(' AND (%s = ANY (unknown) OR (true%s))', 2 + sketch_internal.dimension_number(r, key),
-                              sketch_internal.filters_sql(r, ARRAY[jsonb_build_object(key, value)])), '')
-     FROM unnest(filters) filter, jsonb_each(CASE jsonb_typeof(filter) WHEN 'object' THEN filter END)));
+     WHERE rollup_id = r.id AND is_dismissed AND at <@ times));
 END $$;
-COMMENT ON FUNCTION sketch_internal.bad_rows_sql IS 'those of them that were not dismissed, and may pass some filters';
+COMMENT ON FUNCTION sketch_internal.bad_rows_sql IS 'those of them that were not dismissed';
 
 CREATE OR REPLACE FUNCTION sketch_store.digest(given anyelement) RETURNS text
   STABLE SET timezone = 'UTC' LANGUAGE sketch_definer AS $$
@@ -69,21 +65,21 @@ END $$;
 COMMENT ON FUNCTION sketch_store.digest IS 'what tells one row from another, in any connection and after a dump';
 
 CREATE OR REPLACE FUNCTION sketch_internal.bad_rows(
-  r sketch_internal.rollup, times tstzmultirange, filters jsonb[] DEFAULT '{}', most integer DEFAULT NULL
+  r sketch_internal.rollup, times tstzmultirange, conditions text DEFAULT '', most integer DEFAULT NULL
 ) RETURNS TABLE (at timestamptz, tenant jsonb, source_row jsonb, error text) STABLE LANGUAGE plpgsql AS $$
 BEGIN
   IF NOT isempty(times) THEN
     RETURN QUERY SELECT * FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
       'SELECT at, CASE WHEN 3 <> ALL (coalesce(unknown, ''{}'')) THEN nullif(%s, ''{}'') END, to_jsonb(source_row), '
       'coalesce(error, ''it raised an error until lately, and awaits a refresh'') FROM %s LIMIT %L',
-      sketch_internal.dimensions_json_sql(r, '{1}'), sketch_internal.bad_rows_sql(r, times, filters), most
+      sketch_internal.dimensions_json_sql(r, '{1}'), sketch_internal.bad_rows_sql(r, times) || conditions, most
     )) bad(at timestamptz, tenant jsonb, source_row jsonb, error text);
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.bad_rows IS 'those rows, with the tenant of each if it is known';
 
 CREATE OR REPLACE FUNCTION sketch_internal.require_no_rejects(
-  r sketch_internal.rollup, ranges tstzmultirange, filters jsonb[]
+  r sketch_internal.rollup, ranges tstzmultirange, conditions text
 ) RETURNS void STABLE LANGUAGE plpgsql AS $$
 DECLARE
   suspect tstzmultirange := sketch_internal.doubted_times(r, ranges);
@@ -92,7 +88,7 @@ BEGIN
   IF isempty(suspect) THEN
     RETURN;
   END IF;
-  SELECT * INTO bad FROM sketch_internal.bad_rows(r, suspect, filters, most => 1);
+  SELECT * INTO bad FROM sketch_internal.bad_rows(r, suspect, conditions, most => 1);
   IF FOUND THEN
     RAISE data_exception USING
       MESSAGE = format('rollup "%s" cannot count %s', r.name, CASE WHEN sketch_internal.may_read_source(r)

@@ -68,18 +68,6 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.at_finest_kept IS 'the part of a set of times that no finer level keeps';
 
-CREATE OR REPLACE FUNCTION sketch_internal.buckets_in(r sketch_internal.rollup, level integer, ranges tstzmultirange)
-  RETURNS SETOF sketch_internal.bucket STABLE LANGUAGE plpgsql
-  -- A plan made while the table was small would read all of it for each range.
-  SET enable_seqscan = off AS $$
-BEGIN
-  RETURN QUERY SELECT found.* FROM unnest(ranges) part, LATERAL (
-    SELECT * FROM sketch_internal.bucket b
-    WHERE (b.rollup_id, b.level) = (r.id, buckets_in.level) AND starts >= lower(part) AND starts < upper(part) OFFSET 0
-  ) found;
-END $$;
-COMMENT ON FUNCTION sketch_internal.buckets_in IS 'the buckets of a level that start in a set of times';
-
 CREATE OR REPLACE FUNCTION sketch_internal.store_buckets(
   r sketch_internal.rollup, level integer, ranges tstzmultirange, query text, changed tstzmultirange DEFAULT '{}',
   only_rows text DEFAULT NULL
@@ -161,13 +149,10 @@ CREATE OR REPLACE FUNCTION sketch_internal.rebuild_level(
   SET enable_sort = off AS $$
 DECLARE
   l sketch_internal.level := sketch_internal.level_of(r, level);
-  shape sketch_internal.shape := sketch_internal.whole_shape(r, l.width);
   most constant integer := sketch_internal.max_ranges();
   all_ranges tstzrange[];
   middle timestamptz;
   share sketch_internal.share;
-  pieces tstzmultirange[];
-  parts text[];
   queries text[];
   conditions text[];
 BEGIN
@@ -186,14 +171,11 @@ BEGIN
   FOREACH share IN ARRAY coalesce(shares, ARRAY[('{}', ranges)::sketch_internal.share]) LOOP
     share.times := sketch_internal.buckets_around(share.times, l.width, r.time_zone) * ranges;
     CONTINUE WHEN isempty(share.times);
-    shape.filters := ARRAY[share.filter];
-    pieces := sketch_internal.cover_or_fail(r, share.times, sketch_internal.levels_dividing(r, l.width, level));
-    parts := sketch_internal.piece_parts(r, pieces, shape, totals_suffice => true);
-    queries := queries || CASE WHEN pieces[0] = share.times THEN parts[1]
-                               ELSE sketch_internal.merge_sql(r, parts, shape) END;
+    queries := queries || sketch_internal.cover_sql(r, l.width, sketch_internal.cover(
+      r, share.times, sketch_internal.levels_dividing(r, l.width, level), must_succeed => true), ARRAY[share.filter]);
     -- Naming wide lets it use the partial indexes.
     conditions := conditions || format('%s%s AND (wide OR NOT wide)',
-      sketch_internal.ranges_sql('bucket', share.times), sketch_internal.filters_sql(r, shape.filters));
+      sketch_internal.ranges_sql('bucket', share.times), sketch_internal.filters_sql(r, ARRAY[share.filter]));
   END LOOP;
   PERFORM sketch_internal.store_buckets(r, level, ranges, array_to_string(queries, ' UNION ALL '), changed,
     only_rows => CASE WHEN shares IS NOT NULL THEN array_to_string(conditions, ' OR ') END);
@@ -227,10 +209,12 @@ COMMENT ON FUNCTION sketch_internal.rebuild_buckets IS
 CREATE OR REPLACE FUNCTION sketch_internal.request_rebuild(r sketch_internal.rollup, ranges tstzmultirange)
   RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+  -- DDL comes here, in connections whose library has no buckets_around.
   PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format(
     'INSERT INTO %s SELECT lower(part), upper(part), false FROM unnest(%L::tstzmultirange) part',
-    sketch_internal.store(r, 'notes'),
-    sketch_internal.buckets_around(ranges, (sketch_internal.level_of(r, 1)).width, r.time_zone)));
+    sketch_internal.store(r, 'notes'), range_agg(tstzrange(sketch.bucket_start(lower(part), width, r.time_zone),
+                                                           sketch_internal.bucket_ceiling(upper(part), width, r.time_zone)))))
+  FROM sketch_internal.level_of(r, 1), unnest(ranges) part;
 END $$;
 COMMENT ON FUNCTION sketch_internal.request_rebuild IS
   'notes a set of times, so that reads use the source there until a refresh rebuilds them';
@@ -266,9 +250,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.add_late_rows(r sketch_internal.rollu
 DECLARE
   l sketch_internal.level;
   finest interval := (sketch_internal.level_of(r, 1)).width;
-  shape sketch_internal.shape := sketch_internal.whole_shape(r, finest);
-  listed text := sketch_internal.columns_sql(', d%s', shape.dimensions)
-      || sketch_internal.columns_sql(', m%s', shape.measures);
+  listed text := ', ' || sketch_internal.group_columns_sql(r);
   appends text;
   taken record;
   changed tstzmultirange;
@@ -285,9 +267,8 @@ BEGIN
     WITH late AS (%1$s), emptied AS (DELETE FROM %2$s), listed AS (DELETE FROM %3$s)%4$s
     SELECT range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %5$L, %6$L))), (%7$s),
            (SELECT json_agg(c) FROM (%8$s) c) FROM late $sql$,
-    array_to_string(sketch_internal.late_parts(r, sketch_internal.expired(r), shape, are_logged => true),
-                    ' UNION ALL '),
-    sketch_internal.store(r, 'late'), sketch_internal.store(r, 'changed'), appends, finest, r.time_zone,
+    sketch_internal.late_sql(r), sketch_internal.store(r, 'late'), sketch_internal.store(r, 'changed'), appends,
+    finest, r.time_zone,
     sketch_internal.bad_late_times_sql(r, sketch_internal.expired(r)), sketch_internal.pending_changes_sql(r)
   )) late(buckets tstzmultirange, bad_times timestamptz[], changes json);
   changed := taken.buckets;
@@ -297,11 +278,9 @@ BEGIN
   INSERT INTO sketch_internal.late_change SELECT r.id, c.starts, c.rows, c.has_moved, c.changed_at
   FROM json_populate_recordset(NULL::sketch_internal.late_change, taken.changes) c;
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND changed && kept ORDER BY number LOOP
-    shape.width := l.width;
     ranges := sketch_internal.buckets_around(changed, l.width, r.time_zone) * l.kept;
     PERFORM sketch_internal.carry_mismatches(r, l.number, ranges);
-    PERFORM sketch_internal.store_buckets(r, l.number, ranges,
-      sketch_internal.merge_sql(r, ARRAY[sketch_internal.stored_sql(r, l.number, ranges, shape)], shape), changed);
+    PERFORM sketch_internal.store_buckets(r, l.number, ranges, sketch_internal.stored_sql(r, l.number, ranges), changed);
   END LOOP;
   -- DDL may have committed in between.
   PERFORM sketch_internal.require_same_meaning(r) WHERE changed IS NOT NULL;

@@ -184,7 +184,7 @@ BEGIN
     SELECT * FROM sketch_internal.change_as(sketch_internal.owner_of(r.source), format(
       'WITH sound AS (SELECT * FROM %s AND error IS NULL), '
       'logged AS (INSERT INTO %s SELECT (source_row).* FROM sound WHERE at < %L) SELECT DISTINCT at, digest FROM sound',
-      sketch_internal.bad_rows_sql(r, times, '{}'), sketch_internal.store(r, 'late'), r.horizon
+      sketch_internal.bad_rows_sql(r, times), sketch_internal.store(r, 'late'), r.horizon
     )) found(at timestamptz, digest text)),
   cured AS (DELETE FROM sketch_internal.reject WHERE rollup_id = r.id AND (at, digest) IN (TABLE sound))
   SELECT range_agg(sketch_internal.instant(at)) INTO times FROM sound WHERE at >= r.horizon;

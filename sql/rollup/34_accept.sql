@@ -63,7 +63,6 @@ DECLARE
   history_ends timestamptz := sketch_internal.moved(r, stretches, r.horizon, (sketch_internal.level_of(r, 1)).width);
   passed tstzmultirange;
   l sketch_internal.level;
-  shape sketch_internal.shape;
   share tstzmultirange;
 BEGIN
   UPDATE sketch_internal.level SET kept = (
@@ -103,10 +102,8 @@ BEGIN
     FROM sketch_internal.same_wall_clock(r, stretches, ARRAY(
       SELECT starts FROM sketch_internal.bucket
       WHERE (rollup_id, level) = (r.id, l.number) AND starts <@ ranges AND starts < was.horizon)) moves;
-    shape := sketch_internal.whole_shape(r, l.width);
     share := sketch_internal.buckets_around(ranges + passed, l.width, r.time_zone) * l.kept;
-    PERFORM sketch_internal.store_buckets(r, l.number, share,
-      sketch_internal.merge_sql(r, ARRAY[sketch_internal.stored_sql(r, l.number, share, shape)], shape));
+    PERFORM sketch_internal.store_buckets(r, l.number, share, sketch_internal.stored_sql(r, l.number, share));
     -- A bucket that straddled the horizon also holds rows that it has now passed.
     share := sketch_internal.buckets_around(
       sketch_internal.span(history_ends - interval '1 second', history_ends), l.width, r.time_zone);

@@ -137,7 +137,7 @@ COMMENT ON FUNCTION sketch_internal.keywords_sql IS 'an expression for the keywo
 CREATE OR REPLACE FUNCTION sketch_internal.create_inputs(r sketch_internal.rollup, time_column name)
   RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-  times text := sketch_internal.times_sql(r, time_column);
+  times text := sketch_internal.times_sql(r, quote_ident(time_column));
   select_list text;
   copied pg_attribute[];
   virtual name;

@@ -30,68 +30,6 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.column_comments IS 'what a BI tool shows beside each column of a view, in order';
 
-CREATE OR REPLACE FUNCTION sketch_internal.make_level_reader(
-  r sketch_internal.rollup, l sketch_internal.level, wants_sketches boolean
-) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-  reader text := sketch_internal.level_reader(r, l.number, wants_sketches);
-  dimensions integer[] := sketch_internal.all_dimensions(r);
-  arguments text := format('%L, %s, %L', r.name, l.number, wants_sketches);
-  types text := sketch_internal.column_types_sql(r, wants_sketches);
-  -- The first test spares a confined reader the scan, whose row counts EXPLAIN ANALYZE would show.
-  is_direct text := format('NOT EXISTS (SELECT FROM live WHERE signal < 0)
-    AND stored.bucket <@ (SELECT sketch_internal.direct_buckets(%s))', arguments);
-  measures integer[] := sketch_internal.all_measures(r);
-  parts text[];
-BEGIN
-  parts := ARRAY[
-    format('SELECT bucket%s%s FROM %s stored WHERE overflow IS NULL AND (wide OR NOT wide) AND %s',
-           sketch_internal.columns_sql(', d%s', dimensions), sketch_internal.shown_measures_sql(r, wants_sketches),
-           sketch_internal.level_table(r, l.number), is_direct),
-    format('SELECT bucket%s%s FROM live WHERE signal IS NULL', sketch_internal.columns_sql(', d%s', dimensions),
-           sketch_internal.columns_sql(', m%s', measures))];
-  -- What is known of a row that is left out comes from its signal, so that a condition on that spares the error.
-  parts := parts || ARRAY(
-    SELECT format('SELECT live.bucket%s%s%s FROM live, sketch_internal.refuse_bucket(%s, live.bucket, signal, %s) '
-                  'refused(%s) WHERE signal = %s', sketch_internal.columns_sql(', live.d%s', dimensions[:known]),
-      sketch_internal.columns_sql(', refused.d%s', dimensions[known + 1:]),
-      sketch_internal.columns_sql(', refused.m%s', measures), arguments,
-      CASE known WHEN 0 THEN '0' ELSE 'live.d1' END, types, known)
-    FROM generate_series(0, cardinality(dimensions)) known
-    WHERE known IN (0, 1, cardinality(dimensions)) AND sketch_internal.has_formulas(r));
-  IF cardinality(dimensions) > 1 THEN
-    -- Bucket and tenant come from the stored total, so that a condition on them spares the call.
-    parts := parts || format(
-      'SELECT stored.bucket, stored.d1%s%s
-       FROM %s stored, sketch_internal.read_overflow(%s, stored.bucket, stored.d1) groups(%s)
-       WHERE stored.overflow IS NOT NULL AND %s',
-      sketch_internal.columns_sql(', groups.d%s', dimensions[2:]),
-      sketch_internal.columns_sql(', groups.m%s', measures),
-      sketch_internal.level_table(r, l.number), arguments, types, is_direct);
-  END IF;
-  EXECUTE format($sql$
-    CREATE OR REPLACE VIEW %1$s WITH (security_barrier) AS
-      WITH live AS MATERIALIZED (SELECT * FROM sketch_internal.read_level(%7$s) live(%8$s, signal integer))
-      SELECT *, sketch.bucket_end(bucket, %2$L, %3$L) <= (SELECT sketch_internal.read_watermark(%4$L)) AS is_final
-      FROM (%5$s) parts;
-    CREATE OR REPLACE FUNCTION %1$s() RETURNS SETOF %1$s STABLE LANGUAGE sql BEGIN ATOMIC TABLE %1$s; END;
-    COMMENT ON VIEW %1$s IS %6$L; COMMENT ON FUNCTION %1$s() IS %6$L $sql$,
-    reader, l.width, r.time_zone, r.name, array_to_string(parts, ' UNION ALL '),
-    'pg_sketch: part of rollup ' || r.name, arguments, types);
-  PERFORM sketch_internal.revoke_all(reader::regclass);
-END $$;
-COMMENT ON FUNCTION sketch_internal.make_level_reader IS 'makes or replaces what stands behind the view of a level';
-
-CREATE OR REPLACE FUNCTION sketch_internal.open_level_readers(r sketch_internal.rollup) RETURNS void
-  LANGUAGE plpgsql AS $$
-BEGIN
-  -- Each asks on every read whether its reader may see the source.
-  EXECUTE (SELECT string_agg(format('GRANT SELECT ON %1$s TO PUBLIC; GRANT EXECUTE ON FUNCTION %1$s() TO PUBLIC',
-                                    sketch_internal.level_reader(r, level, wants_sketches)), '; ')
-           FROM unnest(sketch_internal.levels_dividing(r, NULL)) level, unnest('{t,f}'::boolean[]) wants_sketches);
-END $$;
-COMMENT ON FUNCTION sketch_internal.open_level_readers IS 'lets whoever may select from a front reach its reader';
-
 CREATE OR REPLACE FUNCTION sketch_internal.make_view(r sketch_internal.rollup, name text, columns text[], query text)
   RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -140,17 +78,25 @@ DECLARE
   query text := format('SELECT %s FROM sketch_internal.read_between(%L, ',
                        sketch_internal.group_columns_sql(r), r.name);
   columns text := format(') live(%s)', sketch_internal.column_types_sql(r, true));
-  earlier pg_proc := (SELECT f FROM pg_proc f WHERE oid = to_regprocedure(name || '(timestamptz, timestamptz, jsonb)'));
+  snap constant text := 'snap boolean DEFAULT false';
+  signature text := name || '(timestamptz, timestamptz, jsonb, boolean)';
+  earlier pg_proc := (SELECT f FROM pg_proc f WHERE oid = coalesce(
+    to_regprocedure(signature), to_regprocedure(name || '(timestamptz, timestamptz, jsonb)')));
 BEGIN
   PERFORM sketch_internal.make_view(r, row_view, sketch_internal.shown_names(r, true),
                                     query || '''-infinity'', ''infinity'', NULL' || columns);
+  EXECUTE format('COMMENT ON VIEW %s IS %L', row_view, 'the row type of the _between function of rollup ' || r.name);
+  -- The rest of a dump names the function of 0.1.0 by its three arguments, so that one waits for a refresh.
+  IF earlier.pronargs = 3 AND sketch_internal.is_restoring() THEN
+    RETURN;
+  END IF;
+  PERFORM sketch_internal.add_arguments(earlier.oid, snap) WHERE earlier.pronargs = 3;
   EXECUTE format($sql$
-    COMMENT ON VIEW %2$s IS %5$L;
-    CREATE OR REPLACE FUNCTION %1$s(starts timestamptz DEFAULT '-infinity', ends timestamptz DEFAULT 'infinity',
-                                    filter jsonb DEFAULT NULL)
-      RETURNS SETOF %2$s STABLE LANGUAGE sql BEGIN ATOMIC %3$s starts, ends, filter %4$s; END;
-    ALTER FUNCTION %1$s(timestamptz, timestamptz, jsonb) OWNER TO %6$s $sql$,
-    name, row_view, query, columns, format('the row type of the _between function of rollup %s', r.name),
+    CREATE OR REPLACE FUNCTION %s(starts timestamptz DEFAULT '-infinity', ends timestamptz DEFAULT 'infinity',
+                                  filter jsonb DEFAULT NULL, %s)
+      RETURNS SETOF %s STABLE LANGUAGE sql BEGIN ATOMIC %s starts, ends, filter, snap %s; END;
+    ALTER FUNCTION %s OWNER TO %s $sql$,
+    name, snap, row_view, query, columns, signature,
     coalesce(earlier.proowner, sketch_internal.owner_of(r.source))::regrole);
   UPDATE pg_proc SET (prosecdef, proconfig, prorows) = (earlier.prosecdef, earlier.proconfig, earlier.prorows)
   WHERE oid = earlier.oid;
@@ -178,14 +124,15 @@ BEGIN
   END LOOP;
 
   name := sketch_internal.public_name(r, 'between');
-  IF to_regprocedure(name || '(timestamptz, timestamptz, jsonb)') IS NOT NULL THEN
+  IF coalesce(to_regprocedure(name || '(timestamptz, timestamptz, jsonb)'),
+              to_regprocedure(name || '(timestamptz, timestamptz, jsonb, boolean)')) IS NOT NULL THEN
     RAISE duplicate_function USING MESSAGE = format('function %s already exists', name),
       HINT = 'Choose another name for the rollup.';
   END IF;
   PERFORM sketch_internal.make_between(r, name, sketch_internal.free_name(
     (SELECT relnamespace FROM pg_class WHERE oid = r.source), (r.name || '_between')::name));
-  EXECUTE format('COMMENT ON FUNCTION %1$s(timestamptz, timestamptz, jsonb) IS %2$L;
-                  GRANT EXECUTE ON FUNCTION %1$s(timestamptz, timestamptz, jsonb) TO PUBLIC',
+  EXECUTE format('COMMENT ON FUNCTION %1$s(timestamptz, timestamptz, jsonb, boolean) IS %2$L;
+                  GRANT EXECUTE ON FUNCTION %1$s(timestamptz, timestamptz, jsonb, boolean) TO PUBLIC',
     name, format('the sketches of each group of rollup %s from starts up to ends', r.name));
 END $$;
 COMMENT ON FUNCTION sketch_internal.create_fronts IS 'makes the views and the _between function of a new rollup';

@@ -26,9 +26,9 @@ CREATE OR REPLACE FUNCTION sketch_internal.filter_read_in(
 BEGIN
   PERFORM set_config('timezone', zone, true), set_config('datestyle', date_order, true),
           set_config('timezone_abbreviations', abbreviations, true);
-  SELECT jsonb_object_agg(key, sketch_internal.checked_choices(r, key, value)) INTO filter FROM jsonb_each(filter);
+  filter := sketch_internal.checked_filter(r, filter);
   PERFORM set_config('timezone', 'UTC', true);
-  RETURN (SELECT jsonb_object_agg(key, sketch_internal.checked_choices(r, key, value)) FROM jsonb_each(filter));
+  RETURN sketch_internal.checked_filter(r, filter);
 END $$;
 COMMENT ON FUNCTION sketch_internal.filter_read_in IS 'what a filter means under some settings, written one way';
 
@@ -115,3 +115,23 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.mend_old_sums IS
   'makes a rollup from 0.1.0 take its summands exactly, and notes every bucket; it reads no row';
+
+-- The views in a dump of 0.1.0 name these, until its catalog arrives and they are made again.
+DO $$
+DECLARE
+  signature text;
+  result text;
+BEGIN
+  FOR signature, result IN VALUES
+    ('sees_everything(rollup text)', 'boolean'), ('read_watermark(rollup text)', 'timestamptz'),
+    ('direct_buckets(rollup text, level integer, wants_sketches boolean)', 'tstzmultirange'),
+    ('read_level(rollup text, level integer, wants_sketches boolean)', 'SETOF record'),
+    ('read_overflow(rollup text, level integer, wants_sketches boolean, bucket timestamptz, tenant anyelement)',
+     'SETOF record')
+  LOOP
+    EXECUTE format($sql$
+      CREATE OR REPLACE FUNCTION sketch_internal.%1$s RETURNS %2$s STABLE LANGUAGE sketch_definer
+        AS 'BEGIN PERFORM sketch_internal.refuse_call(); END';
+      COMMENT ON FUNCTION sketch_internal.%1$s IS 'named by the views in dumps of 0.1.0' $sql$, signature, result);
+  END LOOP;
+END $$;

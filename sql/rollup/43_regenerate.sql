@@ -25,6 +25,14 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.publish_definition IS
   'writes the definition of a rollup into the schema, where a dump without data finds it; call it after any change';
 
+CREATE OR REPLACE FUNCTION sketch_internal.published_definition(rollup_id integer, owned regclass) RETURNS jsonb
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT published FROM sketch_internal.query_as(sketch_internal.owner_of(owned),
+            format('SELECT %s(NULL)', sketch_internal.definition_name(rollup_id))) defined(published json));
+END $$;
+COMMENT ON FUNCTION sketch_internal.published_definition IS 'reads that definition, as the owner of a table';
+
 CREATE OR REPLACE FUNCTION sketch_internal.add_change_log(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   log text := sketch_internal.store(r, 'changed');
@@ -91,23 +99,28 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.guard_tables IS
   'puts refuse_restored_rows on the tables of a rollup; a note is harmless';
 
+CREATE OR REPLACE FUNCTION sketch_internal.regenerate_between(r sketch_internal.rollup, fronts sketch_internal.front[])
+  RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM sketch_internal.make_between(r, format('%s.%I', pronamespace::regnamespace, proname),
+                                       sketch_internal.row_view_of(r, f)::text)
+  FROM pg_proc f WHERE oid = (SELECT id FROM unnest(fronts) WHERE kind = 'FUNCTION')
+    AND oidvectortypes(proargtypes) ~ '^timestamp with time zone, timestamp with time zone, jsonb(, boolean)?$'
+    -- Whatever else it may have been made to return is not ours to replace.
+    AND prorettype IN (SELECT reltype FROM pg_class WHERE oid = to_regclass(sketch_internal.store(r, 'group'))
+                         OR oid IN (SELECT id FROM unnest(fronts) WHERE kind = 'VIEW' AND level IS NULL));
+END $$;
+COMMENT ON FUNCTION sketch_internal.regenerate_between IS 'brings the _between function of a rollup to this release';
+
 CREATE OR REPLACE FUNCTION sketch_internal.regenerate(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   fronts sketch_internal.front[] := ARRAY(SELECT sketch_internal.fronts(r));
 BEGIN
   PERFORM sketch_internal.add_change_log(r), sketch_internal.create_totals_table(r);
   PERFORM sketch_internal.add_tenant_notes(r);
-  PERFORM sketch_internal.make_level_reader(r, l, wants_sketches)
-  FROM sketch_internal.level l, unnest('{t,f}'::boolean[]) wants_sketches WHERE l.rollup_id = r.id;
   PERFORM sketch_internal.make_level_view(r, level, wants_sketches, identity)
   FROM unnest(fronts) WHERE level IS NOT NULL;
-  PERFORM sketch_internal.make_between(r, format('%s.%I', pronamespace::regnamespace, proname),
-                                       sketch_internal.row_view_of(r, f)::text)
-  FROM pg_proc f WHERE oid = (SELECT id FROM unnest(fronts) WHERE kind = 'FUNCTION')
-    AND oidvectortypes(proargtypes) = 'timestamp with time zone, timestamp with time zone, jsonb'
-    -- Whatever else it may have been made to return is not ours to replace.
-    AND prorettype IN (SELECT reltype FROM pg_class WHERE oid = to_regclass(sketch_internal.store(r, 'group'))
-                         OR oid IN (SELECT id FROM unnest(fronts) WHERE kind = 'VIEW' AND level IS NULL));
+  PERFORM sketch_internal.regenerate_between(r, fronts);
   PERFORM sketch_internal.publish_definition(r.id), sketch_internal.create_grants_table(r);
   PERFORM sketch_internal.guard_tables(r);
   PERFORM sketch_internal.record_meaning(r);
@@ -115,7 +128,6 @@ BEGIN
   PERFORM sketch_internal.hide_statistics(identity::regclass) FROM sketch_internal.stored_parts(r.id)
   WHERE kind = 'TABLE';
   PERFORM sketch_internal.fix_old_grants(r), sketch_internal.mend_old_sums(r);
-  PERFORM sketch_internal.open_level_readers(r);
 END $$;
 COMMENT ON FUNCTION sketch_internal.regenerate IS
   'brings the views and functions of a rollup from any release to this one; it reads no row, and can run twice';

@@ -42,7 +42,6 @@ CREATE OR REPLACE FUNCTION sketch_internal.drop_parts_unknown_to_dump(stored reg
 DECLARE
   rollup_id integer := sketch_internal.rollup_of_part(stored::text);
   definition text := format('%s(%s)', sketch_internal.definition_name(rollup_id), stored);
-  readers sketch_internal.front[];
 BEGIN
   IF rollup_id IS NULL OR EXISTS (SELECT FROM sketch_internal.rollup WHERE id = rollup_id) THEN
     RETURN;
@@ -50,14 +49,30 @@ BEGIN
   IF stored::text ~ '\d_notes$' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = stored) THEN
     EXECUTE format('DROP TABLE IF EXISTS sketch_store.rollup_%s_tenant_notes', rollup_id);
   END IF;
-  readers := ARRAY(SELECT f FROM sketch_internal.fronts_named(
-    (SELECT relname || '_' FROM pg_class WHERE oid = stored)) f WHERE namespace = 'sketch_store'::regnamespace);
-  PERFORM sketch_internal.drop_objects(array_agg(kind), array_agg(identity), cascade => true) FROM unnest(readers);
   IF to_regprocedure(definition) IS NOT NULL THEN
     PERFORM sketch_internal.drop_objects(array_agg(kind) || text 'FUNCTION', array_agg(identity) || definition, false)
-    FROM sketch_internal.fronts_named('') WHERE rollup = readers[1].rollup AND kind = 'VIEW' AND level IS NULL;
+    FROM sketch_internal.fronts_named('') WHERE level IS NULL AND owner = sketch_internal.owner_of(stored)
+      AND rollup = (SELECT sketch_internal.published_definition(rollup_id, stored) #>> '{rollup,name}');
     EXECUTE format('DROP TABLE IF EXISTS %1$s_changed, %1$s_grants, %1$s_totals', 'sketch_store.rollup_' || rollup_id);
   END IF;
 END $$;
 COMMENT ON FUNCTION sketch_internal.drop_parts_unknown_to_dump IS
   'before a table of a forgotten rollup is dropped, drops the parts on it that a dump of 0.1.0 does not name';
+
+CREATE OR REPLACE FUNCTION sketch_internal.before_function_drop() RETURNS event_trigger LANGUAGE sketch_definer AS $$
+DECLARE
+  named text := substring(current_query() FROM '(?n)^DROP FUNCTION (.*)\(starts [a-z ]+, ends [a-z ]+, filter jsonb\);$');
+BEGIN
+  IF named IS NOT NULL AND sketch_internal.is_restoring() AND sketch_internal.caller_owns('sketch_internal.rollup') THEN
+    EXECUTE coalesce((
+      SELECT format('CREATE FUNCTION %s(timestamptz, timestamptz, jsonb) RETURNS integer RETURN 0', id::regproc)
+      FROM sketch_internal.fronts_named('') JOIN pg_proc f ON f.oid = id
+      WHERE kind = 'FUNCTION' AND f.pronargs = 4 AND id::regproc::text = named), 'SELECT');
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.before_function_drop IS
+  'gives a dump of 0.1.0 a function to drop, where it names one that has since gained an argument';
+
+CREATE EVENT TRIGGER pg_sketch_before_function_drop ON ddl_command_start WHEN tag IN ('DROP FUNCTION')
+  EXECUTE FUNCTION sketch_internal.before_function_drop();
+COMMENT ON EVENT TRIGGER pg_sketch_before_function_drop IS 'lets a dump of 0.1.0 replace a rollup that was updated';

@@ -137,7 +137,7 @@ BEGIN
     FROM pg_event_trigger_dropped_objects()
     WHERE (original OR NOT only_by_name) AND parts = CASE
       WHEN object_type = 'index' THEN 'index'
-      WHEN object_type IN ('function', 'trigger') OR address_names[2] ~ '_(numbers|sketches)$' THEN 'generated'
+      WHEN object_type IN ('function', 'trigger') THEN 'generated'
       WHEN object_type IN ('table', 'view', 'table column') THEN 'stored' END);
 END $$;
 COMMENT ON FUNCTION sketch_internal.rollups_losing IS 'the rollups of which the running statement drops such parts';

@@ -201,9 +201,17 @@ CREATE OR REPLACE FUNCTION sketch_internal.overflow_status() RETURNS TABLE (
   rollup text, level text, starts timestamptz, ends timestamptz, tenant jsonb, dimension text
 ) STABLE LANGUAGE sketch_definer AS $$
 BEGIN
-  RETURN QUERY SELECT r.name, l.name, lower(part), upper(part), o.tenant, o.runaway
-  FROM sketch_internal.readable_rollups() r JOIN sketch_internal.level l ON l.rollup_id = r.id,
-       sketch_internal.overflows_in(r, l.number, l.kept, '{}') o, unnest(o.buckets) part;
+  RETURN QUERY SELECT r.name, l.name, lower(part), upper(part), jsonb_build_object(first.name, o.value), blamed.name
+  FROM sketch_internal.readable_rollups() r
+  JOIN sketch_internal.dimension first ON (first.rollup_id, first.number) = (r.id, 1)
+  CROSS JOIN LATERAL (SELECT * FROM sketch_internal.level known WHERE known.rollup_id = r.id AND EXISTS (
+    SELECT FROM sketch_internal.bucket b WHERE (b.rollup_id, b.level) = (r.id, known.number) AND b.overflows)
+    OFFSET 0) l
+  CROSS JOIN sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
+    'SELECT CASE WHEN num_nulls(d1) = 0 THEN concat(d1) END, overflow, '
+    'range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) FROM %s WHERE overflow IS NOT NULL GROUP BY d1, 2',
+    l.width, r.time_zone, sketch_internal.level_table(r, l.number))) o(value text, overflow integer, times tstzmultirange)
+  JOIN sketch_internal.dimension blamed ON (blamed.rollup_id, blamed.number) = (r.id, o.overflow), unnest(o.times) part;
 END $$;
 COMMENT ON FUNCTION sketch_internal.overflow_status IS 'the rows of sketch.overflows';
 

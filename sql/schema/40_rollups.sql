@@ -147,11 +147,6 @@ CREATE TABLE sketch_internal.hash_key (
 COMMENT ON TABLE sketch_internal.hash_key IS
   'the key for the events from a time up to that of the next key; events before the first are hashed without one';
 
-CREATE TYPE sketch_internal.shape AS (width interval, dimensions integer[], measures integer[], filters jsonb[]);
-COMMENT ON TYPE sketch_internal.shape IS
-  'what a query returns: buckets of a width (NULL for one bucket, itself NULL), some columns, '
-  'rows that pass every filter';
-
 -- PL/pgSQL would not let a parameter and a result column share a name.
 CREATE TYPE sketch.plan_piece AS (level text, starts timestamptz, ends timestamptz);
 COMMENT ON TYPE sketch.plan_piece IS 'a row of sketch.plan';

@@ -40,6 +40,6 @@ BEGIN
 END $$;
 
 DROP PROCEDURE sketch.declare_aggregate, sketch.declare_basics, sketch.create_type, sketch.declare_operator,
-  sketch.declare_support, sketch.add_arguments;
+  sketch.declare_support;
 DROP VIEW sketch.new_members;
 DROP TABLE sketch.earlier_members;

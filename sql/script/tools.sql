@@ -1,4 +1,4 @@
--- What the scripts themselves use. end.sql drops it all.
+-- What the scripts themselves use. end.sql drops all of it that is in schema sketch.
 
 CREATE TABLE sketch.earlier_members AS
   SELECT classid, objid FROM pg_depend
@@ -166,15 +166,20 @@ BEGIN
 END
 $$;
 
--- For a migration that appends arguments with defaults to a function. CREATE OR REPLACE cannot, and DROP would take
--- along the users' views that call it. They hold it by its OID, and the planner fills in the defaults that they lack.
-CREATE PROCEDURE sketch.add_arguments(routine regprocedure, more text) LANGUAGE plpgsql AS $$
+-- For a migration, or for sketch_internal.regenerate, that appends arguments with defaults to a function. CREATE OR
+-- REPLACE cannot, and DROP would take along the users' views that call it. They hold it by its OID, and the planner
+-- fills in the defaults that they lack.
+CREATE OR REPLACE FUNCTION sketch_internal.add_arguments(routine regprocedure, more text) RETURNS void
+  LANGUAGE plpgsql AS $$
+DECLARE
+  draft name := 'draft_' || routine::oid;
 BEGIN
-  EXECUTE format('CREATE FUNCTION sketch.draft(%s, %s) RETURNS %s LANGUAGE plpgsql AS ''BEGIN END''',
-                 pg_get_function_arguments(routine), more, pg_get_function_result(routine));
+  EXECUTE format('CREATE FUNCTION sketch_internal.%I(%s, %s) RETURNS %s LANGUAGE plpgsql AS ''BEGIN END''',
+                 draft, pg_get_function_arguments(routine), more, pg_get_function_result(routine));
   UPDATE pg_proc SET (pronargs, pronargdefaults, proargtypes, proallargtypes, proargmodes, proargnames, proargdefaults)
     = (SELECT pronargs, pronargdefaults, proargtypes, proallargtypes, proargmodes, proargnames, proargdefaults
-       FROM pg_proc WHERE (pronamespace, proname) = ('sketch'::regnamespace, 'draft'))
+       FROM pg_proc WHERE (pronamespace, proname) = ('sketch_internal'::regnamespace, draft))
   WHERE oid = routine;
-  DROP FUNCTION sketch.draft;
+  EXECUTE format('DROP FUNCTION sketch_internal.%I', draft);
 END $$;
+COMMENT ON FUNCTION sketch_internal.add_arguments IS 'appends arguments to a function, which keeps its OID';

@@ -12,6 +12,7 @@ pub mod hash;
 pub mod header;
 pub mod hll;
 mod memory;
+pub mod plan;
 mod set;
 mod sketch;
 pub mod topk;

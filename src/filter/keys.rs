@@ -4,8 +4,8 @@ use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Datum, Oid};
 
 use super::meta::scramble;
-use super::sys::slice;
 use crate::pg::error::{raise, raise_with};
+use crate::pg::list::slice;
 use crate::pg::memory::Context;
 use crate::pg::names::type_name;
 use crate::pg::value::LoopHasher;

@@ -1,20 +1,13 @@
 //! What the filter needs of PostgreSQL that pgrx leaves unbound or that differs between versions.
 
 use std::collections::BTreeSet;
-use std::ffi::c_void;
 
-use pgrx::pg_guard;
-use pgrx::pg_sys::{self, Node, Oid};
+use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::list::oids;
 use crate::pg::relation::{ACCESS_SHARE, Relation};
 
-type Mutator = unsafe extern "C-unwind" fn(*mut Node, *mut c_void) -> *mut Node;
-
 unsafe extern "C-unwind" {
-    #[cfg_attr(not(feature = "pg15"), link_name = "expression_tree_mutator_impl")]
-    fn expression_tree_mutator(node: *mut Node, mutator: Mutator, state: *mut c_void) -> *mut Node;
-
     fn find_inheritance_children_extended(
         parent: Oid,
         omit_detached: bool,
@@ -22,28 +15,6 @@ unsafe extern "C-unwind" {
         detached_exist: *mut bool,
         detached_xmin: *mut pg_sys::TransactionId,
     ) -> *mut pg_sys::List;
-}
-
-type Visitor<'a> = &'a mut dyn FnMut(*mut Node) -> Option<*mut Node>;
-
-/// Copies an expression, outermost node first, putting what `visit` returns in a node's place.
-///
-/// # Safety
-/// `tree` is an expression or null, and so is whatever `visit` returns.
-pub unsafe fn rewrite(tree: *mut Node, mut visit: Visitor) -> *mut Node {
-    #[pg_guard]
-    unsafe extern "C-unwind" fn step(node: *mut Node, state: *mut c_void) -> *mut Node {
-        // SAFETY: `state` is the visitor, which outlives the walk.
-        unsafe { rewrite(node, *state.cast::<Visitor>()) }
-    }
-    if tree.is_null() {
-        return tree;
-    }
-    visit(tree).unwrap_or_else(|| {
-        let state = (&raw mut visit).cast();
-        // SAFETY: the closure only calls PostgreSQL.
-        unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| expression_tree_mutator(tree, step, state)) }
-    })
 }
 
 pub struct Children {
@@ -83,26 +54,6 @@ pub fn children_seen_by(snapshot: Option<&pg_sys::SnapshotData>, parent: Oid) ->
         pg_sys::systable_endscan(scan);
     }
     children
-}
-
-/// A C array, which may be null when it is empty.
-///
-/// # Safety
-/// `start` points to `length` values that outlive the slice.
-pub unsafe fn slice<'a, T>(start: *const T, length: usize) -> &'a [T] {
-    // SAFETY: the caller's promise.
-    if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, length) } }
-}
-
-pub fn may_use_schema(schema: Oid, role: Oid) -> bool {
-    let usage = pg_sys::ACL_USAGE as pg_sys::AclMode;
-    // SAFETY: a catalog look-up by value.
-    #[cfg(feature = "pg15")]
-    let verdict = unsafe { pg_sys::pg_namespace_aclcheck(schema, role, usage) };
-    // SAFETY: a catalog look-up by value.
-    #[cfg(not(feature = "pg15"))]
-    let verdict = unsafe { pg_sys::object_aclcheck(pg_sys::NamespaceRelationId, schema, role, usage) };
-    verdict == pg_sys::AclResult::ACLCHECK_OK
 }
 
 pub fn next_full_xid() -> u64 {

@@ -1,5 +1,6 @@
 //! Outliving an error, in a subtransaction.
 
+use super::error::{Raised, guard};
 use super::memory::Context;
 use pgrx::PgSqlErrorCode::{self, *};
 use pgrx::pg_sys::panic::CaughtError;
@@ -80,7 +81,7 @@ pub fn attempt<T>(read: impl FnOnce() -> T) -> Result<T, String> {
 /// # Safety
 /// `work` holds nothing to drop while it calls PostgreSQL, and does not unwind. After an error, the caller raises one
 /// or rolls back a subtransaction.
-pub unsafe fn catch(mut work: impl FnMut() -> pg_sys::Datum) -> Result<pg_sys::Datum, *mut pg_sys::ErrorData> {
+pub unsafe fn catch(mut work: impl FnMut() -> pg_sys::Datum) -> Result<pg_sys::Datum, Raised> {
     // SAFETY: this is PG_TRY and PG_CATCH.
     unsafe {
         let outer = (pg_sys::PG_exception_stack, pg_sys::error_context_stack);
@@ -95,10 +96,23 @@ pub unsafe fn catch(mut work: impl FnMut() -> pg_sys::Datum) -> Result<pg_sys::D
             return Ok(result);
         }
         pg_sys::CurrentMemoryContext = memory.raw();
-        super::error::guard(|| {
+        guard(|| {
             let error = pg_sys::CopyErrorData();
             pg_sys::FlushErrorState();
-            Err(error)
+            Err(Raised::new(error))
         })
     }
+}
+
+/// Gives any error that `work` raises. The caller raises one, or rolls back a subtransaction.
+pub fn shielded<T>(work: impl FnOnce() -> T) -> Result<T, Raised> {
+    let (mut work, mut result) = (Some(work), None);
+    // SAFETY: the guard stops any unwinding, and nothing between it and the catch is to be dropped.
+    unsafe {
+        catch(|| {
+            guard(|| result = work.take().map(|work| work()));
+            pg_sys::Datum::null()
+        })?
+    };
+    Ok(result.expect("the work was done"))
 }

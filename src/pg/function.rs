@@ -24,6 +24,7 @@ macro_rules! sql_function {
     )*) => {$(
         const _: () = {
             #[inline(always)]
+            #[allow(clippy::too_many_arguments, reason = "they are those of the SQL function")]
             $(#[$attribute])*
             fn body($call: $crate::pg::call::Call $(, $argument: $type)*) -> $crate::pg::call::Returned $body
 
@@ -122,7 +123,8 @@ macro_rules! functions_of {
         }
     )*};
 }
-functions_of! { () (0 A) (0 A 1 B) (0 A 1 B 2 C) (0 A 1 B 2 C 3 D) }
+functions_of! { () (0 A) (0 A 1 B) (0 A 1 B 2 C) (0 A 1 B 2 C 3 D) (0 A 1 B 2 C 3 D 4 E) }
+functions_of! { (0 A 1 B 2 C 3 D 4 E 5 G) (0 A 1 B 2 C 3 D 4 E 5 G 6 H) (0 A 1 B 2 C 3 D 4 E 5 G 6 H 7 I) }
 
 /// A `Value` if the function is STRICT, an `Option` of one if it may be NULL or left out, or `Any`.
 pub trait Argument<'call> {

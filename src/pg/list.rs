@@ -26,6 +26,18 @@ pub unsafe fn oids(list: *const List) -> Vec<Oid> {
     unsafe { cells(list).iter().map(|cell| cell.oid_value).collect() }
 }
 
+/// # Safety
+/// `list` is a list of integers.
+pub unsafe fn integers(list: *const List) -> Vec<i32> {
+    // SAFETY: the caller's promise.
+    unsafe { cells(list).iter().map(|cell| cell.int_value).collect() }
+}
+
+pub fn list_of_integers(items: impl IntoIterator<Item = i32>) -> *mut List {
+    // SAFETY: null is the empty list.
+    items.into_iter().fold(std::ptr::null_mut(), |list, item| unsafe { pg_sys::lappend_int(list, item) })
+}
+
 pub fn list_of<T>(items: impl IntoIterator<Item = *mut T>) -> *mut List {
     // SAFETY: null is the empty list.
     items.into_iter().fold(std::ptr::null_mut(), |list, item| unsafe { pg_sys::lappend(list, item.cast()) })
@@ -38,4 +50,13 @@ pub fn list_of<T>(items: impl IntoIterator<Item = *mut T>) -> *mut List {
 pub unsafe fn downcast<'a, T>(node: *mut Node, tag: NodeTag) -> Option<&'a T> {
     // SAFETY: by this function's contract.
     unsafe { ((*node).type_ == tag).then(|| &*node.cast()) }
+}
+
+/// A C array, which may be null when it is empty.
+///
+/// # Safety
+/// `start` points to `length` values that outlive the slice.
+pub unsafe fn slice<'a, T>(start: *const T, length: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, length) } }
 }

@@ -9,6 +9,9 @@ use std::ops::ControlFlow;
 
 pub const ACCESS_SHARE: pg_sys::LOCKMODE = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
 
+/// A B-tree strategy, the function that tests it, and a value.
+pub type Key = (u32, u32, Datum);
+
 /// A reference to an open relation. Its lock is kept until the transaction ends.
 pub struct Relation(pg_sys::Relation);
 
@@ -136,6 +139,65 @@ impl Relation {
                 },
             )
         }
+    }
+
+    /// As `find_by`, with keys on the first column.
+    ///
+    /// # Safety
+    /// As for `find_by`.
+    pub unsafe fn find<T>(&self, index: &CStr, keys: &[Key], most: usize, read: impl FnMut(Tuple) -> T) -> Vec<T> {
+        // SAFETY: by this function's contract.
+        unsafe { self.find_by(1, index, keys, most, read) }
+    }
+
+    /// Reads at most so many of the rows that the active snapshot sees, and whose column passes every key. It uses
+    /// the B-tree of that name, if the table has it and it starts with the column. A partial one is always used.
+    ///
+    /// # Safety
+    /// Each key's function compares the type of the column with that of its value.
+    pub unsafe fn find_by<T>(
+        &self,
+        column: i16,
+        index: &CStr,
+        keys: &[Key],
+        most: usize,
+        mut read: impl FnMut(Tuple) -> T,
+    ) -> Vec<T> {
+        let (mut found, mut tests) = (Vec::new(), vec![pg_sys::ScanKeyData::default(); keys.len()]);
+        if self.pages() == 0 {
+            return found;
+        }
+        // SAFETY: by this function's contract. Each row is read before the next is fetched.
+        unsafe {
+            for (test, &(strategy, function, value)) in tests.iter_mut().zip(keys) {
+                pg_sys::ScanKeyInit(test, column, strategy as u16, function.into(), value);
+            }
+            // Opening an index for the first time takes longer than reading a page or two.
+            let is_worth_it = !keys.is_empty() && (self.pages() > 2 || most == 1);
+            let index = is_worth_it.then(|| pg_sys::get_relname_relid(index.as_ptr(), self.class().relnamespace));
+            let index = index.filter(|&index| index != Oid::INVALID).and_then(Self::try_open).filter(|index| {
+                let fits = |row: &pg_sys::FormData_pg_index| {
+                    row.indrelid == self.oid() && row.indisvalid && *row.indkey.values.as_ptr() == column
+                };
+                index.class().relam == pg_sys::BTREE_AM_OID && index.index_row().is_some_and(fits)
+            });
+            let (id, snapshot) = (index.as_ref().map_or(Oid::INVALID, Self::oid), pg_sys::GetActiveSnapshot());
+            let scan = pg_sys::systable_beginscan(
+                self.0,
+                id,
+                index.is_some(),
+                snapshot,
+                keys.len() as i32,
+                tests.as_mut_ptr(),
+            );
+            while found.len() < most
+                && let Some(row) = pg_sys::systable_getnext(scan).as_ref()
+            {
+                found.push(read(Tuple::new(row.t_data, (*self.0).rd_att)));
+            }
+            pg_sys::systable_endscan(scan);
+        }
+        found
     }
 
     /// Visits every row that is committed by now, whatever the isolation level, and this transaction's own.

@@ -65,6 +65,15 @@ impl Rows<'_> {
         unsafe { pg_sys::tuplestore_puttuple(self.1, self.0.tuple(fields)) }
     }
 
+    /// For filling it from queries.
+    pub fn sink(self) -> super::spi::Sink {
+        // SAFETY: the store is live for the call, and is read with this descriptor.
+        unsafe {
+            let shape = pgrx::PgTupleDesc::from_pg_unchecked(self.0.result_shape());
+            super::spi::Sink::new(self.1, shape.iter().map(|column| column.atttypid).collect())
+        }
+    }
+
     pub fn clear(&mut self) {
         // SAFETY: the store is live for the call.
         unsafe { pg_sys::tuplestore_clear(self.1) }

@@ -23,6 +23,10 @@ impl<'a> Tuple<'a> {
         Self { header, shape, lifetime: PhantomData }
     }
 
+    pub fn shape(self) -> pg_sys::TupleDesc {
+        self.shape
+    }
+
     /// PostgreSQL's readers of columns use no other field.
     #[inline(always)]
     fn handle(self) -> pg_sys::HeapTupleData {

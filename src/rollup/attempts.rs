@@ -3,20 +3,17 @@
 
 use super::inputs::is_about_a_row;
 use super::relation::{find_relation, open_checked};
-use crate::filter::snapshot;
-use crate::pg::attempt::{Subtransaction, catch};
+use crate::filter::snapshot::{self, Kept};
+use crate::pg::attempt::{Subtransaction, catch, shielded};
 use crate::pg::call::Word;
-use crate::pg::error::{guard, raise_with};
+use crate::pg::error::{Raised, guard, raise, raise_with};
 use pgrx::PgSqlErrorCode::{self, *};
 use pgrx::pg_sys::{self, Datum, FunctionCallInfo, INT4OID};
 use std::cell::RefCell;
+use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
-
-unsafe extern "C-unwind" {
-    fn ThrowErrorData(error: *mut pg_sys::ErrorData);
-}
 
 #[derive(Default)]
 struct Attempt {
@@ -74,7 +71,7 @@ fn refuse_overtaken() -> ! {
 }
 
 /// Whether the attempt that has just ended well must be made again under a later snapshot. It pops any stand-in.
-fn needs_later_snapshot(function: pg_sys::Oid, is_standing_in: bool, has_waited: bool) -> bool {
+fn needs_later_snapshot(is_standing_in: bool, has_waited: bool) -> bool {
     let watched = ATTEMPT.with_borrow_mut(|attempt| std::mem::take(&mut attempt.watched));
     let is_overtaken = !watched.is_empty() && is_overtaken(&watched);
     if is_standing_in {
@@ -86,9 +83,7 @@ fn needs_later_snapshot(function: pg_sys::Oid, is_standing_in: bool, has_waited:
     } else if is_overtaken && !snapshot::is_per_statement() {
         refuse_overtaken();
     }
-    // SAFETY: the function exists. A volatile one takes a snapshot for each statement anyway.
-    let is_behind = is_overtaken || has_waited && unsafe { pg_sys::func_volatile(function) } as u8 != b'v';
-    let is_again = is_behind && snapshot::advance() || !is_standing_in && snapshot::has_stand_in();
+    let is_again = (is_overtaken || has_waited) && snapshot::advance() || !is_standing_in && snapshot::has_stand_in();
     ATTEMPT.with_borrow_mut(|attempt| attempt.is_overtaken |= is_again);
     is_again
 }
@@ -140,22 +135,6 @@ unsafe fn take_rows_out(fcinfo: FunctionCallInfo, of: Subtransaction, are_wanted
     }
 }
 
-/// Raises an error as the caller's own, without our functions and generated SQL, which may quote what it cannot read.
-///
-/// # Safety
-/// `error` came from `catch`, and nothing up to PostgreSQL holds anything to drop.
-unsafe fn raise_plainly(error: *mut pg_sys::ErrorData, shows_context: bool) -> ! {
-    // SAFETY: by this function's contract.
-    unsafe {
-        if !shows_context {
-            ((*error).context, (*error).internalquery) = (std::ptr::null_mut(), std::ptr::null_mut());
-            ((*error).cursorpos, (*error).internalpos) = (0, 0);
-        }
-        ThrowErrorData(error);
-    }
-    unreachable!("an ERROR does not return")
-}
-
 /// PL/pgSQL takes over an expanded array that it may write, and frees it, though the next attempt needs it too.
 ///
 /// # Safety
@@ -173,49 +152,129 @@ unsafe fn protect_arguments(fcinfo: FunctionCallInfo) {
     }
 }
 
-/// Makes the outermost call of a backend into the extension.
+/// Runs attempts until one stands. `settle` ends each that has gone well, and tells whether it does.
 ///
 /// # Safety
-/// `fcinfo` is the function manager's, PostgreSQL is the caller, and `run` makes the call as `catch` requires.
-pub unsafe fn call(fcinfo: FunctionCallInfo, mut run: impl FnMut() -> Datum) -> Datum {
+/// PostgreSQL is the caller, or `catch` is, and `run` is as that requires.
+unsafe fn repeat(
+    is_single: bool,
+    mut run: impl FnMut() -> Datum,
+    mut settle: impl FnMut(Subtransaction, bool, bool) -> bool,
+) -> Result<Datum, Raised> {
     // SAFETY: by this function's contract. Each subtransaction and snapshot is ended here, or by an error.
     unsafe {
-        let (shows_context, is_single) = guard(|| {
-            ATTEMPT.set(Attempt { patience: pg_sys::LockTimeout, began: Some(Instant::now()), ..Attempt::default() });
-            protect_arguments(fcinfo);
-            let is_trigger = pgrx::is_a((*fcinfo).context, pg_sys::NodeTag::T_TriggerData)
-                || pgrx::is_a((*fcinfo).context, pg_sys::NodeTag::T_EventTriggerData);
+        let (shows_context, outer) = guard(|| {
+            let attempt = Attempt { patience: pg_sys::LockTimeout, began: Some(Instant::now()), ..Attempt::default() };
             let is_debugging = pg_sys::client_min_messages <= pg_sys::DEBUG1 as i32 && pg_sys::superuser();
-            (is_debugging, is_trigger || pg_sys::IsInParallelMode() || !pg_sys::ActiveSnapshotSet())
+            (is_debugging, ManuallyDrop::new(ATTEMPT.replace(attempt)))
         });
-        if is_single {
-            return catch(run).unwrap_or_else(|error| raise_plainly(error, shows_context));
-        }
-        loop {
+        let outcome = loop {
+            if is_single {
+                break catch(&mut run);
+            }
             let subtransaction = guard(|| Subtransaction::begin());
             let mut is_final = false;
             let outcome = catch(|| {
                 let is_standing_in =
                     ATTEMPT.with_borrow(|attempt| attempt.is_overtaken) && guard(snapshot::push_stand_in);
-                (*fcinfo).isnull = false;
                 let (result, has_waited) = snapshot::noting_waits(&mut run);
-                guard(|| {
-                    is_final = !needs_later_snapshot((*(*fcinfo).flinfo).fn_oid, is_standing_in, has_waited);
-                    take_rows_out(fcinfo, subtransaction, is_final);
-                });
+                guard(|| is_final = settle(subtransaction, is_standing_in, has_waited));
                 result
             });
             guard(|| subtransaction.end(outcome.is_ok() && is_final));
             match outcome {
-                Ok(result) if is_final => return result,
-                Err(error) if !guard(|| can_get_past((*error).sqlerrcode)) => raise_plainly(error, shows_context),
+                Ok(_) if is_final => break outcome,
+                Err(ref error) if !guard(|| can_get_past(error.code())) => break outcome,
                 _ => ATTEMPT.with_borrow_mut(|attempt| {
                     (attempt.number, attempt.gives_way) = (attempt.number + 1, false);
                     attempt.watched.clear();
                 }),
             }
-        }
+        };
+        ATTEMPT.set(ManuallyDrop::into_inner(outer));
+        outcome.map_err(|error| if shows_context { error } else { error.without_context() })
     }
+}
+
+/// Whether an error can be rolled back, so that the backend goes on.
+pub fn can_roll_back() -> bool {
+    // SAFETY: both only read the backend's state.
+    unsafe { !pg_sys::IsInParallelMode() && pg_sys::ActiveSnapshotSet() }
+}
+
+/// Makes the outermost call of a backend into the extension.
+///
+/// # Safety
+/// `fcinfo` is the function manager's, PostgreSQL is the caller, and `run` makes the call as `catch` requires.
+pub unsafe fn call(fcinfo: FunctionCallInfo, mut run: impl FnMut() -> Datum) -> Datum {
+    // SAFETY: by this function's contract.
+    unsafe {
+        let is_single = guard(|| {
+            protect_arguments(fcinfo);
+            pgrx::is_a((*fcinfo).context, pg_sys::NodeTag::T_TriggerData)
+                || pgrx::is_a((*fcinfo).context, pg_sys::NodeTag::T_EventTriggerData)
+                || !can_roll_back()
+        });
+        let run = || {
+            (*fcinfo).isnull = false;
+            run()
+        };
+        let settle = |subtransaction, is_standing_in, has_waited: bool| {
+            // A volatile function takes a snapshot for each statement anyway.
+            let has_waited = has_waited && pg_sys::func_volatile((*(*fcinfo).flinfo).fn_oid) as u8 != b'v';
+            let is_final = !needs_later_snapshot(is_standing_in, has_waited);
+            take_rows_out(fcinfo, subtransaction, is_final);
+            is_final
+        };
+        repeat(is_single, run, settle).unwrap_or_else(|error| error.throw())
+    }
+}
+
+/// As `call`, for a read that Rust makes. The first that succeeds leaves its snapshot in `kept`, which the next then
+/// use, since rows have been shown. An error that is returned has been rolled back.
+pub fn read<T>(kept: &mut Option<Kept>, mut work: impl FnMut() -> sketch_core::Result<T>) -> Result<T, Raised> {
+    let (is_first, mut result) = (kept.is_none(), None);
+    let mut attempt = || {
+        let mut work = || work().unwrap_or_else(|error| raise(error));
+        result = Some(match kept {
+            None => (work(), Some(Kept::active())),
+            Some(kept) => kept.under(|| {
+                let value = work();
+                if is_overtaken(&ATTEMPT.with_borrow(|attempt| attempt.watched.clone())) {
+                    refuse_overtaken();
+                }
+                (value, None)
+            }),
+        });
+    };
+    if !super::roles::is_outermost() {
+        attempt();
+    } else {
+        let is_single = !can_roll_back();
+        let settle = |_, is_standing_in, has_waited| !is_first || !needs_later_snapshot(is_standing_in, has_waited);
+        // SAFETY: it is called within `catch`, and the guard stops any unwinding.
+        let repeated = shielded(|| unsafe { repeat(is_single, || (guard(&mut attempt), Datum::null()).1, settle) });
+        match repeated.unwrap_or_else(|error| error.raise()) {
+            Err(error) if is_single => error.raise(),
+            outcome => outcome?,
+        };
+    }
+    let (value, snapshot) = result.expect("the last attempt has gone well");
+    *kept = kept.take().or(snapshot);
+    Ok(value)
+}
+
+/// Has the running call repeated under a new snapshot if a barrier overtakes it.
+pub fn watch(rollup: i32) {
+    ATTEMPT.with_borrow_mut(|attempt| attempt.watched.push(rollup));
+}
+
+/// Has the running call repeated if a row may have made it fail, and tells whether it has been.
+pub fn is_careful() -> bool {
+    ATTEMPT.with_borrow_mut(|attempt| {
+        attempt.evaluates = true;
+        attempt.is_careful
+    })
 }
 
 sql_function! {
@@ -245,16 +304,11 @@ sql_function! {
     }
 
     fn watch(_, rollup: i32) {
-        Ok(Some(ATTEMPT.with_borrow_mut(|attempt| {
-            attempt.watched.push(rollup);
-            attempt.is_overtaken.into()
-        })))
+        watch(rollup);
+        Ok(Some(Datum::null()))
     }
 
     fn is_careful(_) {
-        Ok(Some(ATTEMPT.with_borrow_mut(|attempt| {
-            attempt.evaluates = true;
-            attempt.is_careful.into()
-        })))
+        Ok(Some(is_careful().into()))
     }
 }

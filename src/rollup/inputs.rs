@@ -84,13 +84,9 @@ impl Evaluator {
             if state.is_null() {
                 state = self.memory.enter(|| pg_sys::ExecInitExpr(self.formulas[place], null_mut()));
             }
-            let mut is_null = false;
-            let value = Context::from_raw((*self.context).ecxt_per_tuple_memory).enter(|| {
-                let evaluate = (*state).evalfunc.expect("the expression is ready");
-                pg_sys::ffi::pg_guard_ffi_boundary(|| evaluate(state, self.context, &mut is_null))
-            });
+            let value = crate::pg::expression::evaluate(state, self.context);
             self.states[place] = state;
-            (!is_null).then_some(value)
+            value
         }
     }
 

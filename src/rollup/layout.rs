@@ -120,7 +120,7 @@ impl Layout {
     }
 
     pub fn bucket(&self, moment: i64) -> Range<i64> {
-        self.zone.bucket(self.width, moment)
+        self.width.holding(moment, &self.zone)
     }
 }
 
@@ -128,7 +128,7 @@ fn stored_name(rollup: i64, part: &str) -> CString {
     CString::new(format!("rollup_{rollup}_{part}")).expect("the name holds no NUL")
 }
 
-fn stored_relation(rollup: i64, part: &str) -> Option<Oid> {
+pub fn stored_relation(rollup: i64, part: &str) -> Option<Oid> {
     find_relation(STORE, &stored_name(rollup, part))
 }
 
@@ -171,7 +171,7 @@ unsafe fn unconverted(node: *mut pg_sys::Node) -> *mut pg_sys::Node {
 }
 
 /// The table, and the numbers of its columns, that a view lists.
-fn viewed_columns(view: Oid) -> (Oid, Vec<i16>) {
+pub fn viewed_columns(view: Oid) -> (Oid, Vec<i16>) {
     let view = Relation::open(view, pg_sys::AccessShareLock);
     // SAFETY: the relation is open, and is checked to be a view, whose query is a list of target entries.
     let entries: Vec<_> = unsafe {

@@ -1,8 +1,9 @@
 //! Two call handlers that run PL/pgSQL as another role: `sketch_definer` as the function's owner, and
 //! `sketch_as_role` as the role in its first argument.
 
-use crate::pg::call::{Call, Returned};
+use crate::pg::call::Call;
 use crate::pg::error::{guard, raise_with};
+use crate::pg::names::cached;
 use crate::pg::{settings, varlena};
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{PgSqlErrorCode, pg_guard};
@@ -44,7 +45,6 @@ type Handler = unsafe extern "C-unwind" fn(pg_sys::FunctionCallInfo) -> Datum;
 /// What to restore when a call returns. After an error, the abort does that.
 #[derive(Clone, Copy)]
 struct Saved {
-    handler: Handler,
     user: Oid,
     context: i32,
     settings: i32,
@@ -70,28 +70,32 @@ unsafe extern "C-unwind" fn on_subtransaction(
     }
 }
 
-/// Its first call also starts listening for aborts.
 fn plpgsql() -> Handler {
     // SAFETY: the symbol is a function of the version-1 convention, and libraries are never unloaded.
     let load = || unsafe {
         let (library, symbol) = (c"$libdir/plpgsql".as_ptr(), c"plpgsql_call_handler".as_ptr());
         let address = pg_sys::load_external_function(library, symbol, true, std::ptr::null_mut());
-        pg_sys::RegisterXactCallback(Some(on_transaction), std::ptr::null_mut());
-        pg_sys::RegisterSubXactCallback(Some(on_subtransaction), std::ptr::null_mut());
         std::mem::transmute::<*mut c_void, Handler>(address)
     };
     PLPGSQL.with(|handler| *handler.get_or_init(load))
 }
 
-fn enter(role: Oid, restrictions: u32, frame: Frame) -> Saved {
-    let handler = plpgsql();
+pub fn install() {
+    // SAFETY: the callbacks live as long as the backend.
+    unsafe {
+        pg_sys::RegisterXactCallback(Some(on_transaction), std::ptr::null_mut());
+        pg_sys::RegisterSubXactCallback(Some(on_subtransaction), std::ptr::null_mut());
+    }
+}
+
+fn enter(role: Oid, restrictions: u32, frame: Frame, pinned: &[(&CStr, &CStr)]) -> Saved {
     // SAFETY: this follows PostgreSQL's own switch of role for an index build.
     unsafe {
         let (mut user, mut context, subtransaction) = (Oid::INVALID, 0, pg_sys::GetCurrentSubTransactionId());
         FRAMES.with_borrow_mut(|frames| frames.push((subtransaction, frame)));
         pg_sys::GetUserIdAndSecContext(&mut user, &mut context);
         pg_sys::SetUserIdAndSecContext(role, context | (pg_sys::SECURITY_LOCAL_USERID_CHANGE | restrictions) as i32);
-        Saved { handler, user, context, settings: settings::pin(&PINNED), pushed_snapshot: false }
+        Saved { user, context, settings: settings::pin(pinned), pushed_snapshot: false }
     }
 }
 
@@ -108,10 +112,10 @@ fn leave(saved: Saved) {
     FRAMES.with_borrow_mut(Vec::pop);
 }
 
-fn enter_definer(call: Call) -> Saved {
+fn enter_definer(owner: Oid) -> Saved {
     // SAFETY: the setting is a string that is always set.
     let (caller, search_path) = unsafe { (pg_sys::GetUserId(), CStr::from_ptr(pg_sys::namespace_search_path).into()) };
-    enter(function_owner(call), 0, Frame::Definer { caller, search_path })
+    enter(owner, 0, Frame::Definer { caller, search_path }, &PINNED)
 }
 
 fn enter_as_role(call: Call) -> Saved {
@@ -125,19 +129,39 @@ fn enter_as_role(call: Call) -> Saved {
         // SAFETY: it is popped by `leave`, or by the abort after an error.
         unsafe { pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot()) };
     }
-    // The restriction keeps a role's code from leaving traps in another's session. In its own, it only breaks triggers.
+    Saved { pushed_snapshot: latest, ..enter(role, restrictions_for(role), Frame::AsRole, &PINNED) }
+}
+
+/// The restriction keeps a role's code from leaving traps in another's session. In its own, it only breaks triggers.
+fn restrictions_for(role: Oid) -> u32 {
     let is_caller = FRAMES
         .with_borrow(|frames| matches!(frames.last(), Some((_, Frame::Definer { caller, .. })) if *caller == role));
-    let restrictions = if is_caller { pg_sys::SECURITY_NOFORCE_RLS } else { RESTRICTIONS };
-    Saved { pushed_snapshot: latest, ..enter(role, restrictions, Frame::AsRole) }
+    if is_caller { pg_sys::SECURITY_NOFORCE_RLS } else { RESTRICTIONS }
+}
+
+fn within<R>(saved: Saved, work: impl FnOnce() -> R) -> R {
+    let result = work();
+    leave(saved);
+    result
 }
 
 /// Runs `work` as a statement of `sketch_as_role` would be.
 pub fn as_role<R>(role: Oid, work: impl FnOnce() -> R) -> R {
-    let saved = enter(role, RESTRICTIONS, Frame::AsRole);
-    let result = work();
-    leave(saved);
-    result
+    within(enter(role, RESTRICTIONS, Frame::AsRole, &PINNED), work)
+}
+
+/// The same, directly within `as_definer`, which has pinned the settings.
+pub fn as_owner<R>(role: Oid, work: impl FnOnce() -> R) -> R {
+    within(enter(role, restrictions_for(role), Frame::AsRole, &[]), work)
+}
+
+/// Runs `work` as a function of `sketch_definer` with this owner would be.
+pub fn as_definer<R>(owner: Oid, work: impl FnOnce() -> R) -> R {
+    within(enter_definer(owner), work)
+}
+
+pub fn is_outermost() -> bool {
+    FRAMES.with_borrow(Vec::is_empty)
 }
 
 /// PL/pgSQL runs outside the guard, which would raise its errors anew without their context.
@@ -147,8 +171,8 @@ pub fn as_role<R>(role: Oid, work: impl FnOnce() -> R) -> R {
 unsafe fn delegate(fcinfo: pg_sys::FunctionCallInfo, enter: fn(Call) -> Saved) -> Datum {
     // SAFETY: by this function's contract. An error jumps over this frame, which holds nothing to drop.
     unsafe {
-        let saved = guard(|| enter(Call::new(&fcinfo)));
-        let result = (saved.handler)(fcinfo);
+        let (handler, saved) = guard(|| (plpgsql(), enter(Call::new(&fcinfo))));
+        let result = handler(fcinfo);
         guard(|| leave(saved));
         result
     }
@@ -157,8 +181,8 @@ unsafe fn delegate(fcinfo: pg_sys::FunctionCallInfo, enter: fn(Call) -> Saved) -
 entry_point!("pg_sketch_definer_handler", |fcinfo| {
     // SAFETY: only PostgreSQL's function manager calls this symbol.
     unsafe {
-        let run = || delegate(fcinfo, enter_definer);
-        if FRAMES.with_borrow(Vec::is_empty) { super::attempts::call(fcinfo, run) } else { run() }
+        let run = || delegate(fcinfo, |call| enter_definer(function_owner(call)));
+        if is_outermost() { super::attempts::call(fcinfo, run) } else { run() }
     }
 });
 entry_point!("pg_sketch_as_role_handler", |fcinfo| {
@@ -167,24 +191,22 @@ entry_point!("pg_sketch_as_role_handler", |fcinfo| {
 });
 
 fn function_owner(call: Call) -> Oid {
-    // SAFETY: the function that is running has a row in pg_proc, which is released after it is read.
-    unsafe {
-        let function = (*(*call.raw()).flinfo).fn_oid;
-        let row = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::PROCOID as i32, function.into());
-        assert!(!row.is_null(), "the running function was dropped");
-        let owner = (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(row)).proowner;
-        pg_sys::ReleaseSysCache(row);
-        owner
-    }
+    // SAFETY: the call is live.
+    let function = unsafe { (*(*call.raw()).flinfo).fn_oid };
+    cached::<pg_sys::FormData_pg_proc>(function).expect("the running function was dropped").proowner
 }
 
-fn with_caller(read: impl FnOnce(Oid, &CStr) -> Returned) -> Returned {
+/// The role that called the innermost `sketch_definer` function, and its search_path.
+fn innermost() -> (Oid, CString) {
     let innermost = FRAMES.with_borrow(|frames| match frames.last() {
         Some((_, Frame::Definer { caller, search_path })) => Some((*caller, search_path.clone())),
         _ => None,
     });
-    let (caller, search_path) = innermost.unwrap_or_else(|| refuse("no function of schema sketch is running"));
-    read(caller, &search_path)
+    innermost.unwrap_or_else(|| refuse("no function of schema sketch is running"))
+}
+
+pub fn caller() -> Oid {
+    innermost().0
 }
 
 /// Whether a client's session has the settings that a dump starts with.
@@ -205,11 +227,11 @@ fn refuse(message: &str) -> ! {
 
 sql_function! {
     fn caller(_) {
-        with_caller(|caller, _| Ok(Some(caller.into())))
+        Ok(Some(caller().into()))
     }
 
     fn caller_search_path(_) {
-        with_caller(|_, search_path| varlena::copy_of(search_path.to_bytes()).map(Some))
+        varlena::copy_of(innermost().1.to_bytes()).map(Some)
     }
 
     fn called_by_extension(_) {

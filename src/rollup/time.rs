@@ -2,17 +2,14 @@
 
 use crate::pg::call::{Call, Returned};
 use pgrx::pg_sys::{self, Datum, Interval};
-use sketch_core::calendar::{Stretch, Width, Zone};
+pub use sketch_core::calendar::{ALL_TIME, finite};
+use sketch_core::calendar::{MICROSECONDS, REPRESENTABLE, Stretch, Width, Zone};
 use sketch_core::{Error, Fault, Result};
 use std::cell::{Cell, RefMut};
 use std::ffi::{CStr, CString};
 use std::ops::Range;
 
-const MICROSECONDS: i64 = 1_000_000;
 const UNIX_TIME_OF_2000: i64 = 946_684_800;
-/// The finite timestamps, in seconds.
-const REPRESENTABLE: Range<i64> = -211_813_488_000..9_223_371_331_200;
-pub const ALL_TIME: Range<i64> = i64::MIN..i64::MAX;
 
 pub struct TimeZone {
     rules: *const pg_sys::pg_tz,
@@ -84,13 +81,6 @@ impl TimeZone {
     pub fn date_instant(&self, date: i32) -> Option<i64> {
         self.timestamp_instant(i64::from(date).checked_mul(86_400 * MICROSECONDS)?)
     }
-
-    /// The bucket of a finite `timestamptz`, cut to what that type can hold.
-    pub fn bucket(&self, width: Width, moment: i64) -> Range<i64> {
-        let bucket = width.bucket(moment.div_euclid(MICROSECONDS), self);
-        let end = if bucket.end < REPRESENTABLE.end { bucket.end * MICROSECONDS } else { ALL_TIME.end };
-        bucket.start.max(REPRESENTABLE.start) * MICROSECONDS..end
-    }
 }
 
 impl Zone for TimeZone {
@@ -101,10 +91,6 @@ impl Zone for TimeZone {
         }
         self.recent.get().1
     }
-}
-
-pub fn finite(timestamp: i64) -> Option<i64> {
-    (timestamp != ALL_TIME.start && timestamp != ALL_TIME.end).then_some(timestamp)
 }
 
 /// What one place in a query last worked with. Rows mostly come in order of time, so the bucket is often the same.
@@ -141,12 +127,19 @@ fn recent<'call>(call: Call<'call>, name: &[u8]) -> Result<RefMut<'call, Recent>
 fn bucket(call: Call, moment: i64, interval: Interval, zone: &[u8]) -> Result<Range<i64>> {
     let (Interval { month, day, time }, mut recent) = (interval, recent(call, zone)?);
     if recent.interval != (month, day, time) || !recent.bucket.contains(&moment) {
-        let width = Width::new(month.into(), i128::from(day) * 86_400_000_000 + i128::from(time))
-            .map_err(|error| naming_interval(error, Interval { month, day, time }))?;
-        recent.bucket = finite(moment).map_or(moment..moment, |moment| recent.zone().bucket(width, moment));
+        recent.bucket = width_of(Interval { month, day, time })?.holding(moment, recent.zone());
         recent.interval = (month, day, time);
     }
     Ok(recent.bucket.clone())
+}
+
+/// All of an interval but its months.
+pub fn microseconds_of(interval: &Interval) -> i128 {
+    i128::from(interval.day) * 86_400_000_000 + i128::from(interval.time)
+}
+
+pub fn width_of(interval: Interval) -> Result<Width> {
+    Width::new(interval.month.into(), microseconds_of(&interval)).map_err(|error| naming_interval(error, interval))
 }
 
 #[cold]

@@ -29,18 +29,22 @@ fn stretches(name: &[u8]) -> Result<String> {
     Ok(format!("[{}]", listed.join(",")))
 }
 
+pub fn hash(name: &[u8]) -> Result<i64> {
+    if let Some(hash) = HASHES.with_borrow(|hashes| hashes.get(name).copied()) {
+        return Ok(hash);
+    }
+    let fnv = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    let hash = stretches(name)?.bytes().fold(0xcbf2_9ce4_8422_2325, fnv) as i64;
+    HASHES.with_borrow_mut(|hashes| hashes.insert(name.into(), hash));
+    Ok(hash)
+}
+
 sql_function! {
     fn zone_stretches(_, name: &[u8]) {
         Ok(jsonb(&stretches(name)?))
     }
 
     fn zone_hash(_, name: &[u8]) {
-        if let Some(hash) = HASHES.with_borrow(|hashes| hashes.get(name).copied()) {
-            return Ok(Some(hash.into()));
-        }
-        let fnv = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-        let hash = stretches(name)?.bytes().fold(0xcbf2_9ce4_8422_2325, fnv) as i64;
-        HASHES.with_borrow_mut(|hashes| hashes.insert(name.into(), hash));
-        Ok(Some(hash.into()))
+        Ok(Some(hash(name)?.into()))
     }
 }

@@ -5,9 +5,10 @@ use std::ffi::CStr;
 use pgrx::pg_sys::{self, Node, NodeTag, Oid};
 use pgrx::{PgSqlErrorCode, is_a};
 
-use crate::filter::sys::{rewrite, slice};
 use crate::pg::error::raise_with;
+use crate::pg::expression::rewrite;
 use crate::pg::list::pointers;
+use crate::pg::list::slice;
 use crate::pg::relation::Relation;
 
 pub struct Key {

@@ -13,10 +13,10 @@ use super::subject::Subject;
 use super::table::TableQuery;
 use crate::filter::keys::KeyHasher;
 use crate::filter::relation::{is_bloom_filter, is_sharded, open_filter};
-use crate::filter::sys::may_use_schema;
 use crate::filter::watch;
 use crate::pg::list::oids;
 use crate::pg::memory::Arena;
+use crate::pg::names::may_use_schema;
 use crate::pg::relation::{ACCESS_SHARE, Relation};
 
 /// After this many tries that DDL overtook, a look-up does without the filters.

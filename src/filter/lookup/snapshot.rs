@@ -10,9 +10,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, TransactionId};
 
-use crate::filter::sys::{next_full_xid, slice};
+use crate::filter::sys::next_full_xid;
 use crate::filter::watch;
 use crate::pg::error::raise_with;
+use crate::pg::list::slice;
 
 // These run for each row, and cannot raise, so they are called without pgrx's guard.
 unsafe extern "C" {
@@ -21,7 +22,47 @@ unsafe extern "C" {
 }
 
 /// Each serialized, beside what it stands in for. That one is older and active, so it keeps the rows from VACUUM.
-static STAND_INS: Mutex<Vec<(Seen, Vec<u8>)>> = Mutex::new(Vec::new());
+static STAND_INS: Mutex<Vec<(Seen, Kept)>> = Mutex::new(Vec::new());
+
+/// A copy of a snapshot. It keeps no row from VACUUM, so an older one must stay in use.
+#[derive(Clone)]
+pub struct Kept(Vec<u8>);
+
+impl Kept {
+    /// # Safety
+    /// `snapshot` is live.
+    unsafe fn of(snapshot: pg_sys::Snapshot) -> Self {
+        // SAFETY: by this function's contract, and there is room for it.
+        unsafe {
+            let mut bytes = vec![0; pg_sys::EstimateSnapshotSpace(snapshot)];
+            pg_sys::SerializeSnapshot(snapshot, bytes.as_mut_ptr().cast());
+            Self(bytes)
+        }
+    }
+
+    pub fn active() -> Self {
+        // SAFETY: it is copied at once.
+        unsafe { Self::of(std::ptr::from_ref(active()).cast_mut()) }
+    }
+
+    /// Makes it active, for the caller to pop. It sees no more of this transaction's own changes than the caller does.
+    fn push(&mut self) {
+        // SAFETY: the restored snapshot is a private copy, which the pop frees. On an error, the abort pops it.
+        unsafe {
+            let restored = pg_sys::RestoreSnapshot(self.0.as_mut_ptr().cast());
+            (*restored).curcid = active().curcid;
+            pg_sys::PushActiveSnapshot(restored);
+        }
+    }
+
+    pub fn under<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.push();
+        let result = work();
+        // SAFETY: it was pushed above.
+        unsafe { pg_sys::PopActiveSnapshot() };
+        result
+    }
+}
 
 /// Which other transactions a snapshot sees.
 pub struct Seen {
@@ -83,52 +124,41 @@ pub fn advance() -> bool {
         if !is_per_statement() || !with_stand_in(|| now.is_later_than(active())) {
             return false;
         }
-        let latest = latest();
-        let mut bytes = vec![0; pg_sys::EstimateSnapshotSpace(latest)];
-        pg_sys::SerializeSnapshot(latest, bytes.as_mut_ptr().cast());
-        let replaced = Seen::by(active());
-        stand_ins().push((replaced, bytes));
+        let stand_in = (Seen::by(active()), Kept::of(latest()));
+        stand_ins().push(stand_in);
     }
     watch::register();
     watch::note_activity();
     true
 }
 
-/// Makes the active snapshot's stand-in active, if it has one, for the caller to pop. No stand-in sees more of this
-/// transaction's own changes than the caller does.
+fn stand_in() -> Option<Kept> {
+    // SAFETY: the snapshot is compared at once.
+    let active = unsafe { active() };
+    stand_ins().iter().rfind(|(replaced, _)| replaced.is_that_of(active)).map(|(_, it)| it.clone())
+}
+
+/// Makes the active snapshot's stand-in active, if it has one, for the caller to pop.
 pub fn push_stand_in() -> bool {
-    // SAFETY: the restored snapshot is a private copy, which the pop frees. On an error, the abort pops it.
-    unsafe {
-        let active = active();
-        let found = stand_ins().iter().rfind(|(replaced, _)| replaced.is_that_of(active)).map(|(_, it)| it.clone());
-        let Some(mut bytes) = found else { return false };
-        let stand_in = pg_sys::RestoreSnapshot(bytes.as_mut_ptr().cast());
-        (*stand_in).curcid = active.curcid;
-        pg_sys::PushActiveSnapshot(stand_in);
-    }
-    true
+    stand_in().map(|mut stand_in| stand_in.push()).is_some()
 }
 
 fn with_stand_in<T>(work: impl FnOnce() -> T) -> T {
-    let is_pushed = push_stand_in();
-    let result = work();
-    if is_pushed {
-        // SAFETY: it was pushed above.
-        unsafe { pg_sys::PopActiveSnapshot() };
+    match stand_in() {
+        Some(mut stand_in) => stand_in.under(work),
+        None => work(),
     }
-    result
 }
 
 pub fn has_stand_in() -> bool {
-    // SAFETY: the snapshot is compared at once.
-    stand_ins().iter().any(|(replaced, _)| replaced.is_that_of(unsafe { active() }))
+    stand_in().is_some()
 }
 
 pub fn end_transaction() {
     stand_ins().clear();
 }
 
-fn stand_ins() -> MutexGuard<'static, Vec<(Seen, Vec<u8>)>> {
+fn stand_ins() -> MutexGuard<'static, Vec<(Seen, Kept)>> {
     STAND_INS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

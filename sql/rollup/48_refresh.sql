@@ -28,6 +28,9 @@ BEGIN
   IF reached = 'infinity' THEN
     PERFORM sketch_internal.apply_retention(sketch_internal.advance_watermark(r));
     PERFORM sketch_internal.add_owed_totals(r, batch_rows);
+    -- A restore has left it as 0.1.0 made it.
+    PERFORM sketch_internal.regenerate_between(r, ARRAY(SELECT sketch_internal.fronts(r))) FROM pg_proc
+    WHERE proname = (r.name || '_between')::name AND pronargs = 3 AND prosqlbody IS NOT NULL LIMIT 1;
     UPDATE sketch_internal.rollup SET refreshed_at = clock_timestamp(), refresh_duration = clock_timestamp() - began_at
     WHERE id = r.id;
     DELETE FROM sketch_internal.refresh_failure WHERE rollup_id = r.id;

@@ -1,0 +1,374 @@
+//! RollupScan as a node of the executor.
+
+use super::batches::{Batches, Call, Request};
+use super::joins::MAX_KEYS;
+use super::planner::Use;
+use super::times::tried;
+use crate::filter::snapshot::Kept;
+use crate::pg::error::guard;
+use crate::pg::expression::{evaluate, rewrite};
+use crate::pg::function::Value;
+use crate::pg::list::{list_of, pointers, slice};
+use crate::pg::memory::{Arena, Context};
+use crate::pg::spi::Sink;
+use pgrx::pg_sys::ffi::pg_guard_ffi_boundary;
+use pgrx::pg_sys::{self, CustomScanState, Datum, List, Node, NodeTag, PlanState, ScanState, TupleTableSlot};
+use pgrx::{PgMemoryContexts, pg_guard};
+use std::ptr::null_mut;
+
+pub const NAME: &std::ffi::CStr = c"RollupScan";
+
+/// The executor sees only the first field. Every callback gets a pointer to the whole, from `create`.
+#[repr(C)]
+struct State {
+    node: CustomScanState,
+    /// Lasts as long as the node, though the node's memory drops it.
+    reader: *mut Reader,
+}
+
+struct Reader {
+    /// One pass, with its memory and that of its batch, which go with the node's.
+    pass: Option<Batches>,
+    memory: std::mem::ManuallyDrop<[Arena; 2]>,
+    snapshot: Option<Kept>,
+    /// The rows of a batch, and how many batches the pass has had.
+    rows: *mut pg_sys::Tuplestorestate,
+    batches: usize,
+    has_shown_a_row: bool,
+    stored: *mut TupleTableSlot,
+    used: Use,
+    arguments: *mut List,
+    /// The conditions that may narrow a read, with each parameter in them and its compiled form.
+    conditions: Vec<*mut Node>,
+    parameters: Vec<(*mut Node, *mut pg_sys::ExprState)>,
+    /// The place in the view of each column of the scan. If the last is 0, it is the whole row.
+    places: Vec<usize>,
+}
+
+static mut METHODS: pg_sys::CustomExecMethods = pg_sys::CustomExecMethods {
+    CustomName: NAME.as_ptr(),
+    BeginCustomScan: Some(begin),
+    ExecCustomScan: Some(execute),
+    EndCustomScan: Some(end),
+    ReScanCustomScan: Some(rescan),
+    MarkPosCustomScan: None,
+    RestrPosCustomScan: None,
+    EstimateDSMCustomScan: None,
+    InitializeDSMCustomScan: None,
+    ReInitializeDSMCustomScan: None,
+    InitializeWorkerCustomScan: None,
+    ShutdownCustomScan: None,
+    ExplainCustomScan: Some(explain),
+};
+
+// These go without pgrx's guard, which would keep only a part of an error.
+unsafe extern "C-unwind" {
+    fn ExecScan(
+        node: *mut ScanState,
+        next: pg_sys::ExecScanAccessMtd,
+        recheck: pg_sys::ExecScanRecheckMtd,
+    ) -> *mut TupleTableSlot;
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn create(_plan: *mut pg_sys::CustomScan) -> *mut Node {
+    let mut node = CustomScanState { methods: &raw const METHODS, ..Default::default() };
+    node.ss.ps.type_ = NodeTag::T_CustomScanState;
+    Context::current().keep(State { node, reader: null_mut() }).cast()
+}
+
+unsafe fn plan_of<'a>(node: *mut CustomScanState) -> &'a pg_sys::CustomScan {
+    // SAFETY: the node is live, and so is its plan.
+    unsafe { &*(*node).ss.ps.plan.cast() }
+}
+
+unsafe fn reader_of<'a>(node: *mut CustomScanState) -> &'a mut Reader {
+    // SAFETY: the node is a `State` that has begun.
+    unsafe { &mut *(*node.cast::<State>()).reader }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_sys::EState, flags: i32) {
+    // SAFETY: the node is live, and its plan is as `planner::plan` made it. The current context is the query's.
+    unsafe {
+        let (plan, parent) = (plan_of(node), node.cast::<PlanState>());
+        let children = pointers::<pg_sys::Plan>(plan.custom_plans).iter();
+        let only_explains = flags & pg_sys::EXEC_FLAG_EXPLAIN_ONLY as i32;
+        (*node).custom_ps = list_of(children.map(|&child| pg_sys::ExecInitNode(child, executor, only_explains)));
+
+        let is_fixed = |&it: &*mut Node| !pg_sys::contain_volatile_functions(it) && !pg_sys::contain_subplans(it);
+        let conditions: Vec<_> = pointers::<Node>(plan.scan.plan.qual).iter().copied().filter(is_fixed).collect();
+        let mut parameters = Vec::new();
+        rewrite(list_of([list_of(conditions.iter().copied()), pointers(plan.custom_exprs)[1]]).cast(), &mut |part| {
+            ((*part).type_ == NodeTag::T_Param)
+                .then(|| parameters.push((part, pg_sys::ExecInitExpr(part.cast(), parent))));
+            None
+        });
+
+        let columns = pointers::<pg_sys::TargetEntry>(plan.custom_scan_tlist);
+        let places: Vec<_> =
+            columns.iter().map(|&column| (*(*column).expr.cast::<pg_sys::Var>()).varattno as usize).collect();
+        let stored = list_of(columns.iter().zip(&places).filter(|&(_, &place)| place > 0).map(|(&column, _)| column));
+        let shape = pg_sys::BlessTupleDesc(pg_sys::ExecTypeFromTL(stored));
+        let reader = Reader {
+            pass: None,
+            memory: std::mem::ManuallyDrop::new([(); 2].map(|()| Arena::under(Context::current()))),
+            snapshot: None,
+            rows: pg_sys::tuplestore_begin_heap(false, false, pg_sys::work_mem),
+            batches: 0,
+            has_shown_a_row: false,
+            stored: pg_sys::ExecInitExtraTupleSlot(executor, shape, &pg_sys::TTSOpsMinimalTuple),
+            used: Use::from_list(plan.custom_private),
+            arguments: pg_sys::ExecInitExprList(pointers(plan.custom_exprs)[0], parent),
+            conditions,
+            parameters,
+            places,
+        };
+        (*node.cast::<State>()).reader = PgMemoryContexts::CurrentMemoryContext.leak_and_drop_on_delete(reader);
+    }
+}
+
+/// A copy of a value, in the current context.
+unsafe fn constant(of_type: pg_sys::Oid, collation: pg_sys::Oid, value: Option<Datum>) -> *mut Node {
+    // SAFETY: the value is of the type.
+    unsafe {
+        let constant = pg_sys::makeNullConst(of_type, -1, collation);
+        ((*constant).constvalue, (*constant).constisnull) = (value.unwrap_or(Datum::null()), value.is_none());
+        pg_sys::copyObjectImpl(constant.cast()).cast()
+    }
+}
+
+/// The conditions of a join, with the keys that the child gives now. With too many, there are none.
+unsafe fn join_conditions(node: *mut CustomScanState) -> Vec<*mut Node> {
+    // SAFETY: the child has a column for each condition, which is `something = ANY (NULL)`.
+    unsafe {
+        let &[child] = pointers::<PlanState>((*node).custom_ps) else { return Vec::new() };
+        let tests = pointers::<pg_sys::ScalarArrayOpExpr>(pointers(plan_of(node).custom_exprs)[1]);
+        let list_in = |test: *mut pg_sys::ScalarArrayOpExpr| pointers::<pg_sys::Const>((*test).args)[1];
+        let start = |&test| {
+            pg_sys::initArrayResult(
+                pg_sys::get_element_type((*list_in(test)).consttype),
+                pg_sys::CurrentMemoryContext,
+                false,
+            )
+        };
+        let lists: Vec<_> = tests.iter().map(start).collect();
+        for _ in 0..=MAX_KEYS {
+            let row = Context::from_raw((*(*child).state).es_query_cxt).enter(|| {
+                if !(*child).chgParam.is_null() {
+                    pg_sys::ExecReScan(child);
+                }
+                let next = (*child).ExecProcNode.expect("the child is ready");
+                pg_guard_ffi_boundary(|| next(child))
+            });
+            if row.is_null() || u32::from((*row).tts_flags) & pg_sys::TTS_FLAG_EMPTY != 0 {
+                let filled = |(&test, &list): (&*mut pg_sys::ScalarArrayOpExpr, &*mut pg_sys::ArrayBuildState)| {
+                    let keys = Some(pg_sys::makeArrayResult(list, pg_sys::CurrentMemoryContext));
+                    let keys = constant((*list_in(test)).consttype, (*list_in(test)).constcollid, keys);
+                    let args = list_of([pointers::<Node>((*test).args)[0], keys]);
+                    Context::current().keep(pg_sys::ScalarArrayOpExpr { args, ..*test }).cast()
+                };
+                return tests.iter().zip(&lists).map(filled).collect();
+            }
+            for (&list, value) in lists.iter().zip(values_of(row)) {
+                pg_sys::accumArrayResult(list, value.0, value.1, (*list).element_type, (*list).mcontext);
+            }
+        }
+        Vec::new()
+    }
+}
+
+unsafe fn values_of(row: *mut TupleTableSlot) -> impl Iterator<Item = (Datum, bool)> {
+    // SAFETY: the slot holds a row, and keeps its values until it is cleared.
+    unsafe {
+        let count = (*(*row).tts_tupleDescriptor).natts;
+        if i32::from((*row).tts_nvalid) < count {
+            pg_sys::slot_getsomeattrs_int(row, count);
+        }
+        slice((*row).tts_values, count as usize)
+            .iter()
+            .copied()
+            .zip(slice((*row).tts_isnull, count as usize).iter().copied())
+    }
+}
+
+impl Reader {
+    /// Parameters and keys come from other nodes, which must not run in a subtransaction of ours.
+    unsafe fn request(&self, node: *mut CustomScanState) -> Request {
+        // SAFETY: each expression is compiled for this node, and each argument is read as its function declares it.
+        unsafe {
+            let context = (*node).ss.ps.ps_ExprContext;
+            let value_of = |&(parameter, state): &(*mut Node, _)| {
+                constant(pg_sys::exprType(parameter), pg_sys::exprCollation(parameter), evaluate(state, context))
+            };
+            let settled = |condition: *mut Node| {
+                let condition =
+                    rewrite(condition, &mut |part| self.parameters.iter().find(|it| it.0 == part).map(value_of));
+                if !pg_sys::contain_mutable_functions(condition) && self.parameters.is_empty() {
+                    return Some(condition);
+                }
+                // This works out all that is the same for every row.
+                let glob = &mut pg_sys::PlannerGlobal { type_: NodeTag::T_PlannerGlobal, ..Default::default() };
+                let root = &mut pg_sys::PlannerInfo { type_: NodeTag::T_PlannerInfo, glob, ..Default::default() };
+                tried(|| pg_sys::estimate_expression_value(root, condition))
+            };
+            let conditions = self.conditions.iter().copied().chain(join_conditions(node)).filter_map(settled);
+            let conditions =
+                conditions.flat_map(|it| pointers::<Node>(pg_sys::make_ands_implicit(it.cast())).to_vec()).collect();
+            let given: Vec<_> = pointers(self.arguments).iter().map(|&argument| evaluate(argument, context)).collect();
+            let flag = |place: usize| given[place].is_some_and(|flag| bool::of(flag));
+            let call = match self.used.is_of_level {
+                true => {
+                    Call::Level { level: given[1].map_or(0, |level| i32::of(level) as usize), wants_sketches: flag(2) }
+                }
+                false => Call::Between {
+                    starts: given[1].map(|it| Value::of(it)),
+                    ends: given[2].map(|it| Value::of(it)),
+                    filter: given[3].map(|it| Value::of(it)),
+                    snap: flag(4),
+                },
+            };
+            let places = self.places.iter().copied().filter(|&place| place > 0).collect();
+            Request {
+                rollup: given[0].map(|it| Value::of(it)).unwrap_or_default(),
+                call,
+                used: self.used.clone(),
+                places,
+                conditions,
+            }
+        }
+    }
+
+    /// Puts the next row into `stored`, if there is one.
+    unsafe fn advance(&mut self, node: *mut CustomScanState) -> bool {
+        // SAFETY: the store and the slot are the node's. What a batch leaves in its memory is not used again.
+        unsafe {
+            while !pg_sys::tuplestore_gettupleslot(self.rows, true, false, self.stored) {
+                if self.pass.is_none() {
+                    self.pass = Some(Batches::new(self.memory[0].enter(|| self.request(node))));
+                }
+                let Some(pass) = self.pass.as_mut().filter(|pass| !pass.is_done()) else { return false };
+                let shape = pgrx::PgTupleDesc::from_pg_unchecked((*self.stored).tts_tupleDescriptor);
+                let sink = Sink::new(self.rows, shape.iter().map(|column| column.atttypid).collect());
+                self.memory[1].reset();
+                self.memory[1].enter(|| pass.read(&mut self.snapshot, &sink));
+                self.batches += 1;
+            }
+            true
+        }
+    }
+
+    /// Fills the scan's slot with the columns of `stored`, and with the whole row if that is wanted.
+    unsafe fn show(&self, node: *mut CustomScanState) {
+        // SAFETY: the scan's slot is virtual and empty, and has the columns of `stored` first.
+        unsafe {
+            let slot = (*node).ss.ss_ScanTupleSlot;
+            let memory = Context::from_raw((*(*node).ss.ps.ps_ExprContext).ecxt_per_tuple_memory);
+            let whole = (self.places.last() == Some(&0))
+                .then(|| memory.enter(|| pg_sys::ExecFetchSlotHeapTupleDatum(self.stored)));
+            for (place, (value, is_null)) in values_of(self.stored).chain(whole.map(|row| (row, false))).enumerate() {
+                (*(*slot).tts_values.add(place), *(*slot).tts_isnull.add(place)) = (value, is_null);
+            }
+            ((*slot).tts_flags, (*slot).tts_nvalid) =
+                ((*slot).tts_flags & !(pg_sys::TTS_FLAG_EMPTY as u16), self.places.len() as i16);
+        }
+    }
+}
+
+unsafe fn cleared(node: *mut CustomScanState) -> *mut TupleTableSlot {
+    // SAFETY: the node is live, and clearing a virtual slot raises no error.
+    unsafe {
+        let slot = (*node).ss.ss_ScanTupleSlot;
+        (*(*slot).tts_ops).clear.expect("every slot can be cleared")(slot);
+        slot
+    }
+}
+
+unsafe extern "C-unwind" fn next_row(node: *mut ScanState) -> *mut TupleTableSlot {
+    let node = node.cast();
+    // SAFETY: the executor calls this with the node.
+    unsafe {
+        guard(|| {
+            let (reader, slot) = (reader_of(node), cleared(node));
+            if !(reader.used.needs_one_row && reader.has_shown_a_row) && reader.advance(node) {
+                reader.show(node);
+            }
+            slot
+        })
+    }
+}
+
+/// When a row of another table has been updated under the query, it is tried again with the row that it had from here.
+unsafe extern "C-unwind" fn same_row(node: *mut ScanState, _slot: *mut TupleTableSlot) -> bool {
+    let node = node.cast();
+    // SAFETY: the executor calls this while it does so. It then keeps whole rows, and so every column is scanned.
+    unsafe {
+        guard(|| {
+            let (retry, reader) = ((*(*(node as *mut CustomScanState)).ss.ps.state).es_epq_active, reader_of(node));
+            let place = pg_sys::bms_next_member(plan_of(node).custom_relids, -1) as usize - 1;
+            cleared(node);
+            let has_row = match (*(*retry).relsubs_rowmark.add(place)).is_null() {
+                true => reader.advance(node),
+                false => {
+                    !(*retry).relsubs_done.add(place).replace(true)
+                        && pg_sys::EvalPlanQualFetchRowMark(retry, place as u32 + 1, reader.stored)
+                }
+            };
+            has_row.then(|| reader.show(node)).is_some()
+        })
+    }
+}
+
+unsafe extern "C-unwind" fn execute(node: *mut CustomScanState) -> *mut TupleTableSlot {
+    // SAFETY: the node is live. An error jumps over this frame, which holds nothing to drop.
+    unsafe {
+        let row = ExecScan(node.cast(), Some(next_row), Some(same_row));
+        reader_of(node).has_shown_a_row = true;
+        row
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
+    // SAFETY: the node is live. The pass is dropped before its memory is reset.
+    unsafe {
+        let (reader, changed) = (reader_of(node), (*node).ss.ps.chgParam);
+        reader.has_shown_a_row = false;
+        if changed.is_null() && reader.batches <= 1 {
+            pg_sys::tuplestore_rescan(reader.rows);
+        } else {
+            (reader.pass, reader.batches) = (None, 0);
+            reader.memory[0].reset();
+            pg_sys::tuplestore_clear(reader.rows);
+            for &child in pointers::<PlanState>((*node).custom_ps) {
+                pg_sys::UpdateChangedParamSet(child, changed);
+                pg_sys::ExecReScan(child);
+            }
+        }
+        pg_sys::ExecScanReScan(node.cast());
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
+    // SAFETY: the node is live, and is not used again.
+    unsafe {
+        pg_sys::tuplestore_end(reader_of(node).rows);
+        pointers::<PlanState>((*node).custom_ps).iter().for_each(|&child| pg_sys::ExecEndNode(child));
+    }
+}
+
+/// It tells nothing that the query does not.
+#[pg_guard]
+unsafe extern "C-unwind" fn explain(node: *mut CustomScanState, _above: *mut List, output: *mut pg_sys::ExplainState) {
+    // SAFETY: the first argument is the name, a text.
+    unsafe {
+        let name = pointers::<Node>(pointers(plan_of(node).custom_exprs)[0])[0];
+        if let Some(name) =
+            crate::pg::list::downcast::<pg_sys::Const>(name, NodeTag::T_Const).filter(|it| !it.constisnull)
+        {
+            let name = pg_sys::text_to_cstring(name.constvalue.cast_mut_ptr());
+            pg_sys::ExplainPropertyText(c"Rollup".as_ptr(), name, output);
+        }
+    }
+}
