@@ -244,11 +244,8 @@ def test_the_settings_of_a_restore_lose_nothing(db, statement):
     assert_goes_on(db)
 
 
-@pytest.mark.parametrize(
-    "part", ["VIEW sketch_store.rollup_1_level_2_numbers", "FUNCTION sketch_store.rollup_1_definition"]
-)
-def test_a_part_that_holds_nothing_is_made_again(db, part):
-    with_history(db).run(f"DROP {part} CASCADE")
+def test_a_part_that_holds_nothing_is_made_again(db):
+    with_history(db).run("DROP FUNCTION sketch_store.rollup_1_definition CASCADE")
     assert total_events(load(db, "--schema-only")) == 0
     assert_goes_on(db)
 

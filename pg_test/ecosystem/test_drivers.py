@@ -175,9 +175,8 @@ def test_a_dashboard_reads_only_the_days_that_it_asks_for(servers):
     db, clusters = servers
     reader = clusters["standby"].connect(db.name, "reader")
     query = "SELECT hll_estimate_agg(user_id) FROM visits_1_day_sketches WHERE bucket = '2024-03-20 00:00+00'"
-    (live,) = (node for node in reader.plan(query, "ANALYZE").split("->") if "Function Scan on read_level" in node)
-    unrefreshed = db.value("SELECT count(*) FROM visits_1_day WHERE bucket = '2024-03-05 00:00+00'")
-    assert re.search(rf" rows={unrefreshed}(\.00)? loops=1\)", live)
+    plan, groups = reader.plan(query, "ANALYZE"), db.value(query.replace("hll_estimate_agg(user_id)", "count(*)"))
+    assert re.search(rf"RollupScan.* rows={groups}(\.00)? loops=1\)", plan) and "Rows Removed" not in plan
 
 
 def test_psql_shows_the_comments(servers):

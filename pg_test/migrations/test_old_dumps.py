@@ -40,6 +40,8 @@ def test_an_old_dump_restores_as_an_update_would_leave_it(old, cluster, dump_opt
         "SELECT * FROM secret_between('2024-04-01', 'infinity') ORDER BY 1, 2",
     ]:
         assert restored.rows(query) == db.rows(query)
+    # The _between function gains its last argument only once the dump has done with it.
+    restored.run("CALL sketch.refresh()")
     # A restore parses each view again, which can change how it prints.
     assert set(schema_of(cluster.dump_and_restore(restored))) == set(schema_of(cluster.dump_and_restore(db)))
     assert_goes_on(restored)

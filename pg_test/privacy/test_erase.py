@@ -91,9 +91,10 @@ def test_dropping_them_completes_the_erasure_and_reads_refuse_rather_than_count_
     later = count(expired, "2024-03-06", "2024-04-01")
     evidence = erase(expired, options=", drop_expired => true")
     assert evidence["is_complete"] and listed(expired, evidence) == [(*holder, "dropped") for holder in HOLDERS]
-    for unit in ["hour", "day", "week", "month"]:
-        view = f"visits_1_{unit}_sketches"
-        assert expired.value(f"SELECT count(*) FROM {view} WHERE hll_add(user_id, {SUBJECT}) = user_id") == 0
+    for level, unit in enumerate(["hour", "day", "week", "month"], 1):
+        stored = f"sketch_store.rollup_1_level_{level}"
+        assert expired.value(f"SELECT count(*) FROM {stored} WHERE hll_add(m1, {SUBJECT}) = m1") == 0
+        expired.fails("55000", f"SELECT count(*) FROM visits_1_{unit}_sketches")
     expired.fails("55000", "SELECT sketch.count_distinct('visits', 'user_id', '2024-03-01', '2024-04-01')")
     add(expired, "2024-03-25", user_id=1)
     refresh(expired)

@@ -100,8 +100,7 @@ def test_a_reader_is_confined_to_its_tenant_on_every_path(owner, bi, max_groups)
     assert count(bi) == count(bi, filter={"tenant": [1, 2]}) == count(owner, filter={"tenant": 1})
     assert count(bi, filter={"tenant": 2}) == 0
     plan = bi.plan("SELECT * FROM visits_1_day WHERE tenant = 2", "ANALYZE, COSTS OFF")
-    scans = [line for line in plan.splitlines() if "on rollup_1_level" in line]
-    assert scans and all("never executed" in line for line in scans), plan
+    assert " rows=0" in plan and "Rows Removed" not in plan and "rollup_1" not in plan, plan
 
 
 def test_small_groups_are_hidden_on_every_path_and_large_ones_are_whole(owner, bi):

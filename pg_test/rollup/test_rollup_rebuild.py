@@ -113,7 +113,8 @@ def test_it_fills_times_that_no_level_keeps(db, retention):
     for at in ["2024-03-20 15:00", "2024-03-02"]:
         add(db, at)
     check_before_and_after_refresh(db, units=["day", "week", "month"] + ([] if retention else ["hour"]))
-    assert db.value("SELECT count(*) > 0 FROM visits_1_hour WHERE bucket < '2024-03-20'") == (not retention)
+    hours = "SELECT count(*) > 0 FROM sketch_store.rollup_1_level_1 WHERE bucket < '2024-03-20'"
+    assert db.value(hours) == (not retention)
     assert len(corrections(db)) == 2
 
 

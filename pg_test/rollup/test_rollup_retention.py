@@ -177,11 +177,10 @@ def test_an_unanswerable_range_names_the_nearest(db):
 
 def test_a_level_keeps_only_its_retention_and_others_fill_in(db):
     ready(db, retention={"60 min": "2 days", "1 day": "30 days"})
-    assert db.value("SELECT min(bucket)::text FROM visits_1_hour") == "2024-04-19 08:00:00+00"
+    assert db.value("SELECT min(bucket)::text FROM sketch_store.rollup_1_level_1") == "2024-04-19 08:00:00+00"
     add(db, "2024-03-02")
     for _ in range(2):
-        check(db, units=["week", "month"])
-        check_level(db, "day", since="2024-03-22")
+        check(db)
         check_range(db, "2024-03-03 10:17", "2024-04-09 10:17")
         refresh(db)
     assert [level for level, *_ in db.rows(CORRECTIONS)] == ["1 week"]

@@ -145,12 +145,10 @@ def test_what_a_level_keeps_follows_too(update):
     db = update(UPDATES["later midnight"])
     days = f"SELECT date_trunc('day', at, '{ZONE}') AS day, count(*) FROM events GROUP BY 1"
     for _ in range(2):
-        assert_same(
-            db,
-            "SELECT bucket, sum(events) FROM visits_1_day GROUP BY 1",
-            f"SELECT * FROM ({days}) days WHERE day > '2024-03-27 12:00'",
-        )
+        assert_same(db, "SELECT bucket, sum(events) FROM visits_1_day GROUP BY 1", days)
         refresh(db)
+    stored = "SELECT bucket, sum(m0) FROM sketch_store.rollup_1_level_1 GROUP BY 1"
+    assert_same(db, stored, f"SELECT * FROM ({days}) days WHERE day > '2024-03-27 12:00'")
     assert db.value("SELECT sum(events) FROM visits_1_month") == 1200
 
 

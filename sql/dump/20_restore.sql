@@ -127,7 +127,7 @@ BEGIN
   IF EXISTS (SELECT FROM sketch_internal.rollup WHERE id = rollup_id) THEN
     RETURN;
   END IF;
-  definition := sketch_internal.published_definition(rollup_id, source);
+  definition := sketch_internal.published_definition(rollup_id, sketch_internal.owner_of(source));
   PERFORM sketch_internal.require_restorable(definition ->> 'version');
   PERFORM sketch_internal.begin_arrival(definition -> 'rollup' || jsonb_build_object('id', rollup_id, 'source',
   source));

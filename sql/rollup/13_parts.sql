@@ -61,7 +61,7 @@ BEGIN
     SELECT classid, objid, format(':funcid %s ', refobjid) AS call
     FROM pg_depend WHERE refclassid = 'pg_proc'::regclass AND refobjid IN (
       'sketch_internal.level_rows'::regproc, 'sketch_internal.read_level'::regproc,
-      'sketch_internal.read_between'::regproc)),
+      'sketch_store.range_rows'::regproc, 'sketch_internal.read_between'::regproc)),
   found(kind, id, identity, owner, namespace, body) AS (
     SELECT 'VIEW', v.oid, v.oid::regclass::text, v.relowner, v.relnamespace, pg_get_viewdef(v.oid)
     FROM callers JOIN pg_rewrite w ON (w.tableoid, w.oid) = (classid, objid) JOIN pg_class v ON v.oid = w.ev_class
@@ -72,7 +72,7 @@ BEGIN
     WHERE f.proname ^@ prefix AND strpos(f.prosqlbody::text, call) > 0)
   SELECT kind, id, identity, owner, namespace, replace(arguments[1], '''''', ''''), arguments[2]::integer,
          arguments[3]::boolean
-  FROM found, regexp_match(body, $re$(?x) sketch_internal"?\."?(?:level_rows|read_level|read_between)"?
+  FROM found, regexp_match(body, $re$(?x) sketch_\w+"?\."?(?:level_rows|range_rows|read_level|read_between)"?
                                      \( '((?:[^']|'')*)'::[^,]* (?:,\s(\d{1,9}),\s(true|false))? $re$) arguments;
 END $$;
 COMMENT ON FUNCTION sketch_internal.fronts_named IS
@@ -107,6 +107,18 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.objects IS 'everything that makes up a rollup, but its triggers';
 
+CREATE OR REPLACE FUNCTION sketch_internal.definition_name(rollup_id integer) RETURNS text IMMUTABLE LANGUAGE sql
+  RETURN 'sketch_store.rollup_' || rollup_id::text || '_definition';
+COMMENT ON FUNCTION sketch_internal.definition_name IS 'the name of the function that holds a rollup''s definition';
+
+CREATE OR REPLACE FUNCTION sketch_internal.published_definition(rollup_id integer, owner oid) RETURNS jsonb
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT published FROM sketch_internal.query_as(owner,
+            format('SELECT %s(NULL)', sketch_internal.definition_name(rollup_id))) defined(published json));
+END $$;
+COMMENT ON FUNCTION sketch_internal.published_definition IS 'what that function gives';
+
 CREATE OR REPLACE FUNCTION sketch_internal.remains(name text) RETURNS integer[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN ARRAY(
@@ -114,6 +126,10 @@ BEGIN
     FROM sketch_internal.fronts_named('') f JOIN pg_rewrite w ON w.ev_class = f.id
     JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = (w.tableoid, w.oid, 'pg_class'::regclass)
     WHERE f.rollup = name
+    UNION SELECT id FROM pg_proc, sketch_internal.rollup_of_part('sketch_store.' || proname) id
+    WHERE pronamespace = 'sketch_store'::regnamespace AND CASE
+      WHEN proname ~ '_definition$' AND id NOT IN (SELECT known.id FROM sketch_internal.rollup known)
+      THEN sketch_internal.published_definition(id, proowner) #>> '{rollup,name}' = name END
     EXCEPT SELECT id FROM sketch_internal.rollup EXCEPT SELECT NULL);
 END $$;
 COMMENT ON FUNCTION sketch_internal.remains IS 'the ids of the stored parts of a name that the catalog does not know';

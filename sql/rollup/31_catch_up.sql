@@ -145,6 +145,9 @@ BEGIN
     END IF;
     PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format(
       'INSERT INTO %1$s SELECT ''-infinity'' WHERE NOT EXISTS (TABLE %1$s)', sketch_internal.store(r, 'fence')));
+  -- A dump of 0.1.0 does not say which rows are to come, and another worker may still be loading some.
+  ELSIF expects_more AND r.awaited_rows IS NULL THEN
+    RETURN;
   END IF;
   UPDATE sketch_internal.rollup SET is_arriving = false, awaited_rows = NULL WHERE id = r.id;
   PERFORM sketch_internal.record_meaning(r);

@@ -75,7 +75,7 @@ COMMENT ON FUNCTION sketch_internal.free_name IS 'a qualified name for a new vie
 CREATE OR REPLACE FUNCTION sketch_internal.make_between(r sketch_internal.rollup, name text, row_view text)
   RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-  query text := format('SELECT %s FROM sketch_internal.read_between(%L, ',
+  query text := format('SELECT %s FROM sketch_store.range_rows(%L, ',
                        sketch_internal.group_columns_sql(r), r.name);
   columns text := format(') live(%s)', sketch_internal.column_types_sql(r, true));
   snap constant text := 'snap boolean DEFAULT false';
@@ -84,7 +84,7 @@ DECLARE
     to_regprocedure(signature), to_regprocedure(name || '(timestamptz, timestamptz, jsonb)')));
 BEGIN
   PERFORM sketch_internal.make_view(r, row_view, sketch_internal.shown_names(r, true),
-                                    query || '''-infinity'', ''infinity'', NULL' || columns);
+                                    query || '''-infinity'', ''infinity'', NULL, false' || columns);
   EXECUTE format('COMMENT ON VIEW %s IS %L', row_view, 'the row type of the _between function of rollup ' || r.name);
   -- The rest of a dump names the function of 0.1.0 by its three arguments, so that one waits for a refresh.
   IF earlier.pronargs = 3 AND sketch_internal.is_restoring() THEN

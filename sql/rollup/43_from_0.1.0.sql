@@ -116,6 +116,18 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.mend_old_sums IS
   'makes a rollup from 0.1.0 take its summands exactly, and notes every bucket; it reads no row';
 
+CREATE OR REPLACE FUNCTION sketch_internal.read_between(rollup text, starts timestamptz, ends timestamptz, filter jsonb)
+  RETURNS SETOF record STABLE LANGUAGE sketch_definer AS $$
+DECLARE
+  columns text := sketch_internal.column_types_sql(sketch_internal.find_rollup(rollup), true);
+BEGIN
+  RETURN QUERY EXECUTE format('SELECT * FROM sketch_internal.query_as($1, $2) answer(%s)', columns)
+  USING sketch_internal.caller(), format('SELECT * FROM sketch_store.range_rows(%L, %L, %L, %L, false) live(%s)',
+                                         rollup, starts, ends, filter, columns);
+END $$;
+COMMENT ON FUNCTION sketch_internal.read_between IS
+  'what a _between function of 0.1.0 calls, during an update or between a restore and a refresh';
+
 -- The views in a dump of 0.1.0 name these, until its catalog arrives and they are made again.
 DO $$
 DECLARE

@@ -1,9 +1,5 @@
 -- The parts of a rollup that hold no data, and can be made again from its catalog at any time.
 
-CREATE OR REPLACE FUNCTION sketch_internal.definition_name(rollup_id integer) RETURNS text IMMUTABLE LANGUAGE sql
-  RETURN 'sketch_store.rollup_' || rollup_id::text || '_definition';
-COMMENT ON FUNCTION sketch_internal.definition_name IS 'the name of the function that holds a rollup''s definition';
-
 -- Its argument only gives the function its place in a dump: made after the first level, and dropped before it.
 CREATE OR REPLACE FUNCTION sketch_internal.publish_definition(rollup_id integer) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -24,14 +20,6 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.publish_definition IS
   'writes the definition of a rollup into the schema, where a dump without data finds it; call it after any change';
-
-CREATE OR REPLACE FUNCTION sketch_internal.published_definition(rollup_id integer, owned regclass) RETURNS jsonb
-  STABLE LANGUAGE plpgsql AS $$
-BEGIN
-  RETURN (SELECT published FROM sketch_internal.query_as(sketch_internal.owner_of(owned),
-            format('SELECT %s(NULL)', sketch_internal.definition_name(rollup_id))) defined(published json));
-END $$;
-COMMENT ON FUNCTION sketch_internal.published_definition IS 'reads that definition, as the owner of a table';
 
 CREATE OR REPLACE FUNCTION sketch_internal.add_change_log(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE

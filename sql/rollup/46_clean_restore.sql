@@ -52,7 +52,7 @@ BEGIN
   IF to_regprocedure(definition) IS NOT NULL THEN
     PERFORM sketch_internal.drop_objects(array_agg(kind) || text 'FUNCTION', array_agg(identity) || definition, false)
     FROM sketch_internal.fronts_named('') WHERE level IS NULL AND owner = sketch_internal.owner_of(stored)
-      AND rollup = (SELECT sketch_internal.published_definition(rollup_id, stored) #>> '{rollup,name}');
+      AND rollup = sketch_internal.published_definition(rollup_id, sketch_internal.owner_of(stored)) #>> '{rollup,name}';
     EXECUTE format('DROP TABLE IF EXISTS %1$s_changed, %1$s_grants, %1$s_totals', 'sketch_store.rollup_' || rollup_id);
   END IF;
 END $$;

@@ -46,6 +46,7 @@ BEGIN
     RETURN;
   END IF;
   time_column := (sketch_internal.time_column(r)).attname;
+  PERFORM sketch_internal.source_columns(r);
   SELECT sum(pg_total_relation_size(o.identity::regclass)) INTO bytes
   FROM sketch_internal.stored_parts(r.id) o WHERE o.kind = 'TABLE';
   SELECT notes INTO pending_notes FROM sketch_internal.query_as(sketch_internal.owner_of(r.source),

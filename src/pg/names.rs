@@ -42,6 +42,10 @@ pub fn may_use_schema(schema: Oid, role: Oid) -> bool {
     verdict == pg_sys::AclResult::ACLCHECK_OK
 }
 
+/// Only a superuser can declare a function in these.
+pub const INTERNAL_LANGUAGE: Oid = Oid::from_u32(12);
+pub const C_LANGUAGE: Oid = Oid::from_u32(13);
+
 /// A struct of the fixed columns of a system catalog.
 pub trait Cached {
     const CACHE: pg_sys::SysCacheIdentifier::Type;

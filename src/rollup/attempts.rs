@@ -91,6 +91,11 @@ fn needs_later_snapshot(is_standing_in: bool, has_waited: bool) -> bool {
 /// Whether another attempt may get past this error. It pauses first if that takes others to move on.
 fn can_get_past(code: i32) -> bool {
     let is_lock = [ERRCODE_LOCK_NOT_AVAILABLE, ERRCODE_T_R_DEADLOCK_DETECTED].contains(&PgSqlErrorCode::from(code));
+    // An update of the extension may have replaced what the call was running, while it waited.
+    if code == ERRCODE_UNDEFINED_FUNCTION as i32 && ATTEMPT.with_borrow(|it| it.number == 0) && snapshot::advance() {
+        ATTEMPT.with_borrow_mut(|attempt| attempt.is_overtaken = true);
+        return true;
+    }
     let (waits, looks_closer) = ATTEMPT.with_borrow_mut(|attempt| {
         let looks_closer = attempt.should_look_closer(code);
         attempt.is_careful |= looks_closer;

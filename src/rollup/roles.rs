@@ -3,7 +3,7 @@
 
 use crate::pg::call::Call;
 use crate::pg::error::{guard, raise_with};
-use crate::pg::names::cached;
+use crate::pg::names::{C_LANGUAGE, cached};
 use crate::pg::{settings, varlena};
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{PgSqlErrorCode, pg_guard};
@@ -181,7 +181,10 @@ unsafe fn delegate(fcinfo: pg_sys::FunctionCallInfo, enter: fn(Call) -> Saved) -
 entry_point!("pg_sketch_definer_handler", |fcinfo| {
     // SAFETY: only PostgreSQL's function manager calls this symbol.
     unsafe {
-        let run = || delegate(fcinfo, |call| enter_definer(function_owner(call)));
+        let run = || match guard(|| successor(Call::new(&fcinfo))) {
+            Some(function) => function(fcinfo),
+            None => delegate(fcinfo, |call| enter_definer(running(call).proowner)),
+        };
         if is_outermost() { super::attempts::call(fcinfo, run) } else { run() }
     }
 });
@@ -190,10 +193,22 @@ entry_point!("pg_sketch_as_role_handler", |fcinfo| {
     unsafe { delegate(fcinfo, enter_as_role) }
 });
 
-fn function_owner(call: Call) -> Oid {
+fn running(call: Call) -> pg_sys::FormData_pg_proc {
     // SAFETY: the call is live.
-    let function = unsafe { (*(*call.raw()).flinfo).fn_oid };
-    cached::<pg_sys::FormData_pg_proc>(function).expect("the running function was dropped").proowner
+    cached(unsafe { (*(*call.raw()).flinfo).fn_oid }).expect("the running function was dropped")
+}
+
+/// What an update of the extension has put in C since the query began, in the place of a function in PL/pgSQL.
+fn successor(call: Call) -> pg_sys::PGFunction {
+    let mut found = pg_sys::FmgrInfo::default();
+    if running(call).prolang == C_LANGUAGE {
+        // SAFETY: the call is live. What PL/pgSQL has kept for it is of no more use.
+        unsafe {
+            pg_sys::fmgr_info(running(call).oid, &mut found);
+            (*(*call.raw()).flinfo).fn_extra = std::ptr::null_mut();
+        }
+    }
+    found.fn_addr
 }
 
 /// The role that called the innermost `sketch_definer` function, and its search_path.

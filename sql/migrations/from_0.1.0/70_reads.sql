@@ -1,5 +1,5 @@
 SELECT sketch_internal.add_arguments(routine::regproc, 'snap boolean DEFAULT false')
-FROM unnest('{sketch.count_distinct, sketch.series, sketch_internal.read_between}'::text[]) routine;
+FROM unnest('{sketch.count_distinct, sketch.series}'::text[]) routine;
 
 DROP FUNCTION sketch_internal.authorize, sketch_internal.callers_grant, sketch_internal.cover,
   sketch_internal.cover_or_fail, sketch_internal.current_sql, sketch_internal.granted_sql, sketch_internal.group_by_sql,

@@ -4,15 +4,13 @@
 use crate::pg::expression::columns_in;
 use crate::pg::field::elements;
 use crate::pg::list::{downcast, pointers};
-use crate::pg::names::cached;
+use crate::pg::names::{C_LANGUAGE, INTERNAL_LANGUAGE, cached};
 use crate::pg::text::{operator_sql, qualified, spell, type_sql};
 use pgrx::pg_sys::{self, BoolExprType, Datum, List, Node, NodeTag, Oid};
 use sketch_core::plan::{Condition, Label, Rollup, literal};
 
 const BTORDER_PROC: i16 = 1;
 const BTEQUALIMAGE_PROC: i16 = 4;
-/// `internal` and `c`, in which only a superuser can declare a function.
-const LANGUAGES_OF_C: [u32; 2] = [12, 13];
 const INTEGERS: [(Oid, u32); 3] = [(pg_sys::INT2OID, 16), (pg_sys::INT4OID, 32), (pg_sys::INT8OID, 64)];
 const PRINT_ALIKE: [Oid; 9] = {
     use pg_sys::*;
@@ -189,7 +187,7 @@ impl<'a> Labels<'a> {
         // SAFETY: the arguments are expressions, and the row has a type for each.
         unsafe {
             let (row, arguments) = (cached::<pg_sys::FormData_pg_proc>(function)?, pointers::<Node>(arguments));
-            let is_in_c = LANGUAGES_OF_C.contains(&row.prolang.to_u32());
+            let is_in_c = [C_LANGUAGE, INTERNAL_LANGUAGE].contains(&row.prolang);
             // Only an exact match is sure to be found again by its name.
             let is_exact = || {
                 let (mut types, mut count) = (std::ptr::null_mut(), 0);

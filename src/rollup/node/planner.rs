@@ -115,7 +115,7 @@ unsafe extern "C-unwind" fn on_table(root: *mut PlannerInfo, table: Oid, has_chi
     }
 }
 
-/// A call of `level_rows` or `read_between`, with the list of its columns.
+/// A call of `level_rows` or `range_rows`, with the list of its columns.
 pub struct Front<'a> {
     call: &'a pg_sys::FuncExpr,
     columns: &'a pg_sys::RangeTblFunction,
@@ -130,11 +130,16 @@ impl<'a> Front<'a> {
             let columns = Some(&*columns).filter(|columns| !columns.funccolnames.is_null() && !entry.funcordinality)?;
             let call = downcast::<pg_sys::FuncExpr>(columns.funcexpr, NodeTag::T_FuncExpr)?;
             let function = cached::<pg_sys::FormData_pg_proc>(call.funcid)?;
-            let is_ours = function.prosupport != Oid::INVALID
-                && function.pronamespace == pg_sys::get_namespace_oid(c"sketch_internal".as_ptr(), true);
-            let name = string(function.proname.data.as_ptr());
-            let is_of_level = name == "level_rows";
-            (is_ours && (is_of_level || name == "read_between")).then_some(Self { call, columns, is_of_level })
+            let name = Some(&function.proname).filter(|_| function.prosupport != Oid::INVALID)?;
+            let is_of_level = match (
+                string(pg_sys::get_namespace_name(function.pronamespace)).as_str(),
+                string(name.data.as_ptr()).as_str(),
+            ) {
+                ("sketch_internal", "level_rows") => true,
+                ("sketch_store", "range_rows") => false,
+                _ => return None,
+            };
+            Some(Self { call, columns, is_of_level })
         }
     }
 

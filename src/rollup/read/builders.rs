@@ -90,12 +90,14 @@ sql_function! {
     }
 
     fn checked_filter(_, r: Definition, filter: Json) {
-        let entry = |condition: Condition| {
-            let Condition::Among(number, labels) = condition else { unreachable!("a filter has no operators") };
+        // Two names can mean one dimension, so each keeps its spelling.
+        let entry = |(condition, (name, _)): (Condition, (String, Json))| {
+            let Condition::Among(_, labels) = condition else { unreachable!("a filter has no operators") };
             let labels: Vec<_> = labels.iter().map(|label| label.as_deref().map_or("null".into(), quoted)).collect();
-            format!("{}: [{}]", quoted(&r.rollup.dimension(number).name), labels.join(","))
+            format!("{}: [{}]", quoted(&name), labels.join(","))
         };
-        let entries: Vec<_> = r.checked_filter(Some(filter)).into_iter().map(entry).collect();
+        let checked = r.checked_filter(Some(filter)).into_iter();
+        let entries: Vec<_> = checked.zip(filter.entries().unwrap_or_default()).map(entry).collect();
         Ok(Some(parse(pg_sys::JSONBOID, &format!("{{{}}}", entries.join(",")))))
     }
 

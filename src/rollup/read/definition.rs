@@ -124,7 +124,8 @@ impl Definition {
         Ok(Self {
             name: row.field(c"name"),
             source: row.field(c"source"),
-            is_arriving: row.field(c"is_arriving"),
+            // A snapshot from before the update to this release has none.
+            is_arriving: row.maybe(c"is_arriving") == Some(true),
             has_formulas: is_parsed
                 || row.maybe::<String>(c"predicate").is_some()
                 || dimensions.iter().any(|dimension| dimension.has_formula)
