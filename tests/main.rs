@@ -7,6 +7,7 @@ mod golden;
 mod hll_accuracy;
 mod laws;
 mod overlap;
+mod plan;
 mod plausible;
 mod support;
 mod topk_bounds;

@@ -200,11 +200,11 @@ def time_filters(bench: Bench, events: Events, state: str) -> None:
         bench.within(work, ms, floor, beside, 1.5)
 
     newest = {
-        "ORDER BY and LIMIT": f"SELECT bucket FROM {view} ORDER BY bucket DESC LIMIT 1",
-        "max(bucket)": f"SELECT max(bucket) FROM {view}",
+        "ORDER BY and LIMIT": f"SELECT bucket FROM {view} {{}} ORDER BY bucket DESC LIMIT 1",
+        "max(bucket)": f"SELECT max(bucket) FROM {view} {{}}",
     }
-    floor, *times = race(bench, f"SELECT DISTINCT bucket FROM {view} WHERE bucket = {LAST_HOUR}", *newest.values())
-    for way, ms in zip(newest, times, strict=True):
+    for way, sql in newest.items():
+        ms, floor = race(bench, sql.format(""), sql.format(f"WHERE bucket = {LAST_HOUR}"))
         bench.within(events.says(f"the newest bucket, by {way}{state}"), ms, floor, "asking for that bucket", 2)
 
 

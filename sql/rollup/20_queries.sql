@@ -31,7 +31,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.filters_sql(
 ) RETURNS text
   STABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_filters_sql';
 COMMENT ON FUNCTION sketch_internal.filters_sql IS
-  'conditions, each after an AND, that dimensions have the values in some checked filters, or of bad rows that they may';
+  'conditions, each after an AND, that rows pass some checked filters, or that bad rows may';
 
 CREATE OR REPLACE FUNCTION sketch_internal.bucket_sql(r sketch_internal.rollup, column_name text, width interval)
   RETURNS text STABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_bucket_sql';

@@ -61,7 +61,7 @@ BEGIN
   RETURN format('(SELECT %s FROM %s s WHERE sketch_store.awaits_capture(%s, s.tableoid, s.ctid))',
                 sketch_internal.logged_columns_sql(r), r.source, r.id) WHERE sketch_internal.is_being_written(r);
 END $$;
-COMMENT ON FUNCTION sketch_internal.unlogged_sql IS 'such rows, as the late log will have them; NULL if there can be none';
+COMMENT ON FUNCTION sketch_internal.unlogged_sql IS 'such rows, as the late log will have them, or NULL for none';
 
 CREATE OR REPLACE FUNCTION sketch_internal.changes_sql(r sketch_internal.rollup, ranges tstzmultirange) RETURNS text
   STABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_changes_sql';

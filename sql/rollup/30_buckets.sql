@@ -212,8 +212,9 @@ BEGIN
   -- DDL comes here, in connections whose library has no buckets_around.
   PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format(
     'INSERT INTO %s SELECT lower(part), upper(part), false FROM unnest(%L::tstzmultirange) part',
-    sketch_internal.store(r, 'notes'), range_agg(tstzrange(sketch.bucket_start(lower(part), width, r.time_zone),
-                                                           sketch_internal.bucket_ceiling(upper(part), width, r.time_zone)))))
+    sketch_internal.store(r, 'notes'),
+    range_agg(tstzrange(sketch.bucket_start(lower(part), width, r.time_zone),
+                        sketch_internal.bucket_ceiling(upper(part), width, r.time_zone)))))
   FROM sketch_internal.level_of(r, 1), unnest(ranges) part;
 END $$;
 COMMENT ON FUNCTION sketch_internal.request_rebuild IS
@@ -280,7 +281,8 @@ BEGIN
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND changed && kept ORDER BY number LOOP
     ranges := sketch_internal.buckets_around(changed, l.width, r.time_zone) * l.kept;
     PERFORM sketch_internal.carry_mismatches(r, l.number, ranges);
-    PERFORM sketch_internal.store_buckets(r, l.number, ranges, sketch_internal.stored_sql(r, l.number, ranges), changed);
+    PERFORM sketch_internal.store_buckets(r, l.number, ranges,
+      sketch_internal.stored_sql(r, l.number, ranges), changed);
   END LOOP;
   -- DDL may have committed in between.
   PERFORM sketch_internal.require_same_meaning(r) WHERE changed IS NOT NULL;

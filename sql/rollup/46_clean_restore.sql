@@ -52,7 +52,8 @@ BEGIN
   IF to_regprocedure(definition) IS NOT NULL THEN
     PERFORM sketch_internal.drop_objects(array_agg(kind) || text 'FUNCTION', array_agg(identity) || definition, false)
     FROM sketch_internal.fronts_named('') WHERE level IS NULL AND owner = sketch_internal.owner_of(stored)
-      AND rollup = sketch_internal.published_definition(rollup_id, sketch_internal.owner_of(stored)) #>> '{rollup,name}';
+      AND rollup = sketch_internal.published_definition(rollup_id, sketch_internal.owner_of(stored))
+                   #>> '{rollup,name}';
     EXECUTE format('DROP TABLE IF EXISTS %1$s_changed, %1$s_grants, %1$s_totals', 'sketch_store.rollup_' || rollup_id);
   END IF;
 END $$;
@@ -61,7 +62,8 @@ COMMENT ON FUNCTION sketch_internal.drop_parts_unknown_to_dump IS
 
 CREATE OR REPLACE FUNCTION sketch_internal.before_function_drop() RETURNS event_trigger LANGUAGE sketch_definer AS $$
 DECLARE
-  named text := substring(current_query() FROM '(?n)^DROP FUNCTION (.*)\(starts [a-z ]+, ends [a-z ]+, filter jsonb\);$');
+  named text := substring(
+    current_query() FROM '(?n)^DROP FUNCTION (.*)\(starts [a-z ]+, ends [a-z ]+, filter jsonb\);$');
 BEGIN
   IF named IS NOT NULL AND sketch_internal.is_restoring() AND sketch_internal.caller_owns('sketch_internal.rollup') THEN
     EXECUTE coalesce((

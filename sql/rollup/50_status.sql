@@ -211,7 +211,8 @@ BEGIN
   CROSS JOIN sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
     'SELECT CASE WHEN num_nulls(d1) = 0 THEN concat(d1) END, overflow, '
     'range_agg(tstzrange(bucket, sketch.bucket_end(bucket, %L, %L))) FROM %s WHERE overflow IS NOT NULL GROUP BY d1, 2',
-    l.width, r.time_zone, sketch_internal.level_table(r, l.number))) o(value text, overflow integer, times tstzmultirange)
+    l.width, r.time_zone, sketch_internal.level_table(r, l.number))
+  ) o(value text, overflow integer, times tstzmultirange)
   JOIN sketch_internal.dimension blamed ON (blamed.rollup_id, blamed.number) = (r.id, o.overflow), unnest(o.times) part;
 END $$;
 COMMENT ON FUNCTION sketch_internal.overflow_status IS 'the rows of sketch.overflows';

@@ -193,7 +193,7 @@ impl Writer<'_> {
         scans.flat_map(|scan| sides.iter().map(move |side| format!("{scan}{side}"))).collect()
     }
 
-    /// A query with a row for each group of the question. It holds only under the snapshot that the plan was made under.
+    /// A query with a row for each group of the question. It holds only under the plan's snapshot.
     pub fn groups(&self, plan: &Plan, question: &Question) -> String {
         self.query(plan, question, question.width.filter(|_| question.grouped.len() == self.rollup.dimensions.len()))
     }

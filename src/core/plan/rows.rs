@@ -34,7 +34,8 @@ impl Writer<'_> {
     pub fn evaluated(&self, timed: &str) -> String {
         format!(
             "(SELECT ((e).inputs).*, (e).error, (e).unknown, source_row FROM (\
-             SELECT sketch_store.evaluate(NULL::{}, source_row) AS e, source_row FROM {timed} OFFSET 0) each) evaluated",
+             SELECT sketch_store.evaluate(NULL::{}, source_row) AS e, source_row FROM {timed} OFFSET 0) each) \
+             evaluated",
             self.rollup.store("late_rows")
         )
     }

@@ -108,7 +108,7 @@ impl Sub for &Times {
     fn sub(self, other: Self) -> Times {
         let starts = [ALL_TIME.start].into_iter().chain(other.0.iter().map(|part| part.end));
         let ends = other.0.iter().map(|part| part.start).chain([ALL_TIME.end]);
-        self & &starts.zip(ends).map(|(start, end)| start..end).collect()
+        self.bitand(&starts.zip(ends).map(|(start, end)| start..end).collect())
     }
 }
 
@@ -172,7 +172,7 @@ impl Grid<'_> {
             }
             let near = self.ceiling(below - SET_BACK)..self.ceiling(reached + SET_BACK);
             let reaching = self.buckets(near.clone()).filter(|bucket| order(bucket.start) >= least);
-            let times: Times = reaching.chain([near.end..ALL_TIME.end]).collect();
+            let times: Times = reaching.chain(std::iter::once(near.end..ALL_TIME.end)).collect();
             (times.clone(), times)
         };
         let [less, equal, greater] = [Ordering::Less, Ordering::Equal, Ordering::Greater].map(passes);

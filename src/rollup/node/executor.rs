@@ -6,7 +6,7 @@ use super::planner::Use;
 use super::times::tried;
 use crate::filter::snapshot::Kept;
 use crate::pg::error::guard;
-use crate::pg::expression::{evaluate, rewrite};
+use crate::pg::expression::{columns_in, evaluate, rewrite};
 use crate::pg::function::Value;
 use crate::pg::list::{list_of, pointers, slice};
 use crate::pg::memory::{Arena, Context};
@@ -41,6 +41,9 @@ struct Reader {
     /// The conditions that may narrow a read, with each parameter in them and its compiled form.
     conditions: Vec<*mut Node>,
     parameters: Vec<(*mut Node, *mut pg_sys::ExprState)>,
+    /// Those on the bucket alone are tested once for each run of its rows. This is the last bucket, and its verdict.
+    on_bucket: *mut pg_sys::ExprState,
+    last_bucket: Option<(Datum, bool)>,
     /// The place in the view of each column of the scan. If the last is 0, it is the whole row.
     places: Vec<usize>,
 }
@@ -110,7 +113,16 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
             columns.iter().map(|&column| (*(*column).expr.cast::<pg_sys::Var>()).varattno as usize).collect();
         let stored = list_of(columns.iter().zip(&places).filter(|&(_, &place)| place > 0).map(|(&column, _)| column));
         let shape = pg_sys::BlessTupleDesc(pg_sys::ExecTypeFromTL(stored));
+        let is_on_bucket = |it: &*mut Node| places[0] == 1 && is_fixed(it) && columns_in(*it) == [1];
+        let (on_bucket, others): (Vec<_>, _) = pointers(plan.scan.plan.qual).iter().copied().partition(is_on_bucket);
+        // A subplan belongs to the node that first compiles it.
+        let is_split = !on_bucket.is_empty() && !pg_sys::contain_subplans(plan.scan.plan.qual.cast());
+        if is_split {
+            (*parent).qual = pg_sys::ExecInitQual(list_of(others), parent);
+        }
         let reader = Reader {
+            on_bucket: if is_split { pg_sys::ExecInitQual(list_of(on_bucket), parent) } else { null_mut() },
+            last_bucket: None,
             pass: None,
             memory: std::mem::ManuallyDrop::new([(); 2].map(|()| Arena::under(Context::current()))),
             snapshot: None,
@@ -258,6 +270,19 @@ impl Reader {
         }
     }
 
+    unsafe fn bucket_passes(&mut self, node: *mut CustomScanState) -> bool {
+        // SAFETY: the scan's slot holds a row, whose first column is the bucket if there are such conditions.
+        unsafe {
+            let (slot, context) = ((*node).ss.ss_ScanTupleSlot, (*node).ss.ps.ps_ExprContext);
+            let bucket = *(*slot).tts_values;
+            if !self.on_bucket.is_null() && self.last_bucket.is_none_or(|(last, _)| last != bucket) {
+                (*context).ecxt_scantuple = slot;
+                self.last_bucket = Some((bucket, evaluate(self.on_bucket, context).is_some_and(|it| bool::of(it))));
+            }
+            self.last_bucket.is_none_or(|(_, passes)| passes)
+        }
+    }
+
     /// Fills the scan's slot with the columns of `stored`, and with the whole row if that is wanted.
     unsafe fn show(&self, node: *mut CustomScanState) {
         // SAFETY: the scan's slot is virtual and empty, and has the columns of `stored` first.
@@ -290,8 +315,12 @@ unsafe extern "C-unwind" fn next_row(node: *mut ScanState) -> *mut TupleTableSlo
     unsafe {
         guard(|| {
             let (reader, slot) = (reader_of(node), cleared(node));
-            if !(reader.used.needs_one_row && reader.has_shown_a_row) && reader.advance(node) {
+            while !(reader.used.needs_one_row && reader.has_shown_a_row) && reader.advance(node) {
                 reader.show(node);
+                if reader.bucket_passes(node) {
+                    break;
+                }
+                cleared(node);
             }
             slot
         })
@@ -300,11 +329,11 @@ unsafe extern "C-unwind" fn next_row(node: *mut ScanState) -> *mut TupleTableSlo
 
 /// When a row of another table has been updated under the query, it is tried again with the row that it had from here.
 unsafe extern "C-unwind" fn same_row(node: *mut ScanState, _slot: *mut TupleTableSlot) -> bool {
-    let node = node.cast();
+    let node = node.cast::<CustomScanState>();
     // SAFETY: the executor calls this while it does so. It then keeps whole rows, and so every column is scanned.
     unsafe {
         guard(|| {
-            let (retry, reader) = ((*(*(node as *mut CustomScanState)).ss.ps.state).es_epq_active, reader_of(node));
+            let (retry, reader) = ((*(*node).ss.ps.state).es_epq_active, reader_of(node));
             let place = pg_sys::bms_next_member(plan_of(node).custom_relids, -1) as usize - 1;
             cleared(node);
             let has_row = match (*(*retry).relsubs_rowmark.add(place)).is_null() {
@@ -314,7 +343,7 @@ unsafe extern "C-unwind" fn same_row(node: *mut ScanState, _slot: *mut TupleTabl
                         && pg_sys::EvalPlanQualFetchRowMark(retry, place as u32 + 1, reader.stored)
                 }
             };
-            has_row.then(|| reader.show(node)).is_some()
+            has_row.then(|| reader.show(node)).is_some() && reader.bucket_passes(node)
         })
     }
 }
@@ -333,7 +362,7 @@ unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
     // SAFETY: the node is live. The pass is dropped before its memory is reset.
     unsafe {
         let (reader, changed) = (reader_of(node), (*node).ss.ps.chgParam);
-        reader.has_shown_a_row = false;
+        (reader.has_shown_a_row, reader.last_bucket) = (false, None);
         if changed.is_null() && reader.batches <= 1 {
             pg_sys::tuplestore_rescan(reader.rows);
         } else {

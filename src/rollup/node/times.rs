@@ -184,7 +184,7 @@ pub unsafe fn narrow(
         }
         times = grid.around(&extent(times)?);
         let is_finite = |part: &std::ops::Range<i64>| finite(part.start).and(finite(part.end)).is_some();
-        let asked: Times = times.parts().iter().cloned().filter(is_finite).collect();
+        let asked: Times = times.parts().iter().filter(|part| is_finite(part)).cloned().collect();
         let failing = || {
             let formula = Formula::new(pg_sys::make_ands_explicit(list_of(unsettled)).cast());
             let buckets = asked.parts().iter().flat_map(|part| grid.buckets(part.clone()));

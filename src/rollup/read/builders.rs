@@ -7,6 +7,7 @@ use crate::pg::call::Returned;
 use crate::pg::json::{Json, quoted};
 use crate::pg::text::{datum, parse};
 use crate::rollup::time::{TimeZone, width_of};
+use pgrx::datum::TimestampWithTimeZone;
 use pgrx::pg_sys::{self, Interval};
 use sketch_core::Result;
 use sketch_core::calendar::Width;
@@ -67,7 +68,7 @@ sql_function! {
     fn bucket_starts(_, starts: i64, ends: i64, width: Interval, zone: &[u8]) {
         on_grid(width, zone, |grid| {
             require_few_buckets(grid, starts..ends);
-            let starts = grid.buckets(starts..ends).map(|bucket| pgrx::datum::TimestampWithTimeZone::try_from(bucket.start).ok());
+            let starts = grid.buckets(starts..ends).map(|bucket| TimestampWithTimeZone::try_from(bucket.start).ok());
             pgrx::IntoDatum::into_datum(starts.collect::<Vec<_>>())
         })
     }
@@ -107,7 +108,10 @@ sql_function! {
 
     fn filters_sql(_, r: Definition, filters: Filters, on_bad_rows: bool) {
         let (writer, conditions) = (Writer::new(&r.rollup), r.conditions_of(filters));
-        datum(&if on_bad_rows { writer.conditions_on_bad_rows(&conditions) } else { writer.conditions(conditions.iter()) })
+        datum(&match on_bad_rows {
+            true => writer.conditions_on_bad_rows(&conditions),
+            false => writer.conditions(conditions.iter()),
+        })
     }
 
     fn bucket_sql(_, r: Definition, column: String, width: Interval) {

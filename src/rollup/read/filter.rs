@@ -82,7 +82,8 @@ impl Definition {
         let hint = match is_array {
             true => r#"Give a list of whole arrays, as in {"tags": [["a", "b"]]}."#,
             false => {
-                r#"Give a value or a list of values, as in {"tenant": 7, "region": ["eu", "us"]}. A filter has no operators."#
+                "Give a value or a list of values, as in {\"tenant\": 7, \"region\": [\"eu\", \"us\"]}. \
+                 A filter has no operators."
             }
         };
         Refusal::with_code(error.code(), message).detail(error.message()).hint(hint).raise()

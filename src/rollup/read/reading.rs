@@ -47,10 +47,16 @@ impl Definition {
             let (name, horizon) = (&self.name, shown(self.rollup.horizon));
             Refusal::new(
                 ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-                format!("rollup \"{name}\" cannot answer for {starts} to {ends}; the nearest range it can answer is {from} to {to}"),
+                format!(
+                    "rollup \"{name}\" cannot answer for {starts} to {ends}; \
+                     the nearest range it can answer is {from} to {to}"
+                ),
             )
-            .detail(format!("Raw rows before {horizon} have expired, and the buckets that are kept do not fit the range."))
-            .hint("Behind the horizon, ask for whole buckets of a level that is still kept, or pass snap => true.")
+            .detail(format!(
+                "Raw rows before {horizon} have expired, \
+                 and the buckets that are kept do not fit the range."
+            ))
+            .hint("Behind the horizon, ask for whole buckets of a level that is kept, or widen with snap => true.")
         })
         .raise()
     }
@@ -127,7 +133,7 @@ impl Reading {
             .raise()
     }
 
-    /// Plans a `confined` question, and runs the query that `write` makes of the plan. Tells whether it read the source.
+    /// Plans a `confined` question, and runs the query that `write` makes. Tells whether it read the source.
     pub fn answer(
         &self,
         question: &Question,
