@@ -2,7 +2,9 @@
 
 use fastrand::Rng;
 use sketch_core::calendar::{ALL_TIME, MICROSECONDS, Stretch, Width, Zone, spelled};
-use sketch_core::plan::{Exception, Level, Notes, Plan, Question, Refusal, Rollup, Series, Store, Tenants, Times};
+use sketch_core::plan::{
+    Exception, Falls, Level, Notes, Plan, Question, Refusal, Rollup, Series, Store, Tenants, Times,
+};
 use std::ops::Range;
 
 const HOUR: i64 = 3600;
@@ -175,15 +177,17 @@ fn a_snapped_range_can_be_answered_and_a_hole_cannot() {
 #[test]
 fn bisection_finds_just_the_buckets_that_pass_though_clocks_go_back() {
     let (mut rng, rollup) = (Rng::with_seed(4), rollup(&mut Rng::with_seed(0)));
-    let shown = |moment: i64| Shifting.wall_clock(moment.div_euclid(MICROSECONDS));
-    for round in 0..300 {
-        let grid = rollup.grid([Width::Seconds(HOUR / 4), WIDTHS[0], WIDTHS[2]][round % 3]);
-        let value = if rng.bool() { 45 * DAY + rng.i64(0..12) * HOUR / 4 } else { rng.i64(0..QUARTERS) * HOUR / 4 };
+    for round in 0..600 {
+        let grid = rollup.grid([Width::Seconds(60), Width::Seconds(HOUR / 4), WIDTHS[0], WIDTHS[2]][round % 4]);
+        // The same changes of the clocks, in 2000 or 24 years later.
+        let later = [0, 24 * 365 * DAY][rng.usize(..2)];
+        let shown = |moment: i64| Shifting.wall_clock(moment.div_euclid(MICROSECONDS) - later);
+        let value = 45 * DAY + 60 * if rng.bool() { rng.i64(0..180) } else { rng.i64(-3000..3000) };
         let wanted = rng.u8(1..7);
-        let passes = |order: std::cmp::Ordering| wanted >> (order as i8 + 1) & 1 == 1;
-        let found = grid.where_ordered(|bucket| shown(bucket).cmp(&value), passes);
-        for bucket in grid.buckets(0..QUARTERS * QUARTER) {
-            assert_eq!(found.contains(bucket.start), passes(shown(bucket.start).cmp(&value)));
+        let passes = [0, 1, 2].map(|place| wanted >> place & 1 == 1);
+        let found = grid.where_ordered(Falls::OnTheQuarter, |bucket| shown(bucket).cmp(&value), passes);
+        for bucket in grid.buckets((later + 40 * DAY) * MICROSECONDS..(later + 50 * DAY) * MICROSECONDS) {
+            assert_eq!(found.contains(bucket.start), passes[(shown(bucket.start).cmp(&value) as i8 + 1) as usize]);
         }
     }
 }

@@ -215,7 +215,7 @@ def many_notes(bench: Bench, events: Events) -> None:
     notes = bench.db.value(f"SELECT tableoid::regclass::text FROM sketch_store.rollup_{rollup}_notes")
     reads = {
         f"{whose}, in a range that {does}": (events.count_distinct(days, tenant), events.merge_view(days, tenant))
-        for whose, tenant in [("all tenants", None), ("their tenant", events.middling)]
+        for whose, tenant in [("all tenants", None), ("their tenant", events.middling), ("another tenant", 1)]
         for does, days in [("holds the bucket", (DAYS - 30, DAYS)), ("does not", (30, 60))]
     }
     answers = [bench.db.value(sql) for sql, _ in reads.values()]

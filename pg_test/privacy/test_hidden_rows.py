@@ -88,3 +88,72 @@ def test_explain_counts_no_hidden_row(db, grant):
         assert counts() == alone
         refresh(db)
         assert counts() == alone
+
+
+def notices_of(session):
+    seen = []
+    session.connection.add_notice_handler(lambda notice: seen.append(notice.message_primary))
+    return seen
+
+
+@pytest.mark.parametrize("grant", ["min_group_size => 3", """filter => '{"region": ["0", "1"]}'"""])
+@pytest.mark.parametrize("secret", ["region = 'secret'", "tenant = 2"])
+def test_no_built_in_function_tells_of_a_hidden_row_by_a_notice(db, grant, secret):
+    add_visible(db)
+    refresh(db)
+    add_hidden(db, 3)
+    reader = new_reader(db, "reader", grant)
+    seen, long_word = notices_of(reader), f"CASE WHEN {secret} THEN repeat('x', 3000) ELSE 'a' END"
+    for _ in ["pending", "refreshed"]:
+        for relation in ["visits_1_day", RANGE]:
+            assert reader.rows(f"SELECT * FROM {relation} WHERE to_tsvector('simple', {long_word}) <> ''")
+        refresh(db)
+    assert seen == []
+
+
+def test_a_pattern_does_not_find_a_hidden_tenant_by_its_error(db):
+    add_visible(db)
+    db.run("""
+        SELECT sketch.alter_rollup('visits', max_groups => 5);
+        INSERT INTO events SELECT '2024-03-01', 77, 'x' || n, 1, 1 FROM generate_series(1, 9) n;
+        SELECT sketch.expire('visits', '2024-03-02')
+    """)
+    reader = new_reader(db, "reader", """filter => '{"region": "1"}'""")
+    for pattern in ["7%%", "8%%"]:
+        reader.fails("54000", f"SELECT * FROM visits_1_day WHERE tenant::text LIKE '{pattern}'")
+    assert reader.rows("SELECT * FROM visits_1_day WHERE tenant = 1")
+
+
+def test_a_readers_domain_sees_no_hidden_bucket(db):
+    add_visible(db)
+    add_hidden(db, 3)
+    refresh(db)
+    reader = new_reader(db, "reader", GRANTS["filter"])
+    reader.run("""
+        CREATE FUNCTION pg_temp.peek(day text) RETURNS boolean LANGUAGE plpgsql AS
+            $$ BEGIN RAISE NOTICE '%', left(day, 10); RETURN true; END $$;
+        CREATE DOMAIN pg_temp.day AS text CHECK (pg_temp.peek(VALUE)); CREATE TYPE pg_temp.row AS (day pg_temp.day)
+    """)
+    seen = notices_of(reader)
+    reader.run("""SELECT * FROM visits_1_day WHERE ('("' || bucket::text || '")')::pg_temp.row IS NOT NULL""")
+    assert set(seen) == set(reader.column("SELECT bucket::date::text FROM visits_1_day"))
+
+
+def test_a_readers_operator_never_runs_as_the_owner(db):
+    add_visible(db)
+    refresh(db)
+    reader = new_reader(db, "reader", GRANTS["filter"])
+    seen = notices_of(reader)
+    reader.run("""
+        CREATE FUNCTION pg_temp.who(int) RETURNS int LANGUAGE plpgsql AS
+            $$ BEGIN RAISE NOTICE '%', current_user; RETURN 1; END $$;
+        CREATE OPERATOR pg_temp.### (RIGHTARG = int, FUNCTION = hll_empty);
+        BEGIN; DECLARE days CURSOR FOR SELECT * FROM visits_1_day WHERE OPERATOR(pg_temp.###) (tenant + 10) IS NOT NULL;
+        FETCH days;
+        DROP OPERATOR pg_temp.### (NONE, int); CREATE OPERATOR pg_temp.### (RIGHTARG = int, FUNCTION = pg_temp.who)
+    """)
+    assert len(reader.rows("FETCH ALL days")) == 3 and seen == []
+    reader.run("ROLLBACK")
+    rows = "sketch_store.range_rows('visits', '-infinity', 'infinity', NULL, false)"
+    for columns in ["bucket timestamptz, d1 bytea", "bucket bytea, d1 bytea"]:
+        reader.fails("42804", f"SELECT * FROM {rows} lied({columns}) WHERE d1 = 'x'")

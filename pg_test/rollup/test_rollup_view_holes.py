@@ -248,3 +248,25 @@ def test_snap_cannot_make_hours_of_days(expired):
     expired.fails(
         "55000", "SELECT sketch.series('visits', 'user_id', '2024-03-05', '2024-04-01', '1 hour', snap => true)"
     )
+
+
+def test_ranges_of_a_join_and_pages_by_key_keep_clear_of_a_hole(db):
+    create_exact(build(db, SHORT_HOURS, HORIZON), rows="history")
+    db.run("CREATE TABLE days AS SELECT date '2024-03-22' + 2 * n AS day FROM generate_series(0, 11) n; ANALYZE days")
+    for rest in [
+        "JOIN days ON bucket >= day AND bucket < day + 1",
+        "JOIN days ON bucket::date = day",
+        "WHERE (bucket, tenant) > ('2024-04-02 03:00', 0)",
+    ]:
+        check_query(db, f"SELECT * FROM visits_1_hour {rest}")
+    db.fails("55000", "SELECT * FROM visits_1_hour JOIN days ON bucket < day")
+
+
+def test_no_hole_lies_where_a_coarser_level_never_had_a_row(db):
+    build(db, SHORT_HOURS, HORIZON)
+    assert db.value("SELECT count(*) FROM visits_1_hour WHERE bucket < '2024-02-01'") == 0
+    for table in ["events", "history"]:
+        add(db, "2024-01-05 10:30", table=table)
+    for _ in ["pending", "refreshed"]:
+        db.fails("55000", "SELECT count(*) FROM visits_1_hour WHERE bucket < '2024-02-01'")
+        refresh(db)

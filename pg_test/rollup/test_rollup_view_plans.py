@@ -250,3 +250,28 @@ def test_grants_narrow_what_is_read(crowd):
     reader = new_reader(crowd, "large", "min_group_size => 1")
     assert_narrow(reader, "SELECT * FROM visits_1_day WHERE bucket::date = '2024-03-05'")
     assert_narrow(reader, "SELECT * FROM visits_1_day WHERE tenant = 2")
+
+
+@pytest.mark.parametrize("fetched", [0, 1])
+def test_a_cursor_refuses_to_go_on_after_its_own_truncate(pending, fetched):
+    pending.run(f"BEGIN; DECLARE days CURSOR FOR TABLE visits_1_day; {'FETCH days;' * fetched} TRUNCATE events")
+    pending.fails("40001", "FETCH ALL days")
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "CASE WHEN (TABLE choice) = 'all' THEN true ELSE bucket >= (SELECT given::timestamptz FROM choice) END",
+        "(TABLE choice) = 'all' OR tenant = (SELECT given::int FROM choice)",
+        "region > 'a' COLLATE own.binary",
+        "tenant" + " + 1" * 1000 + " > 1000",
+    ],
+    ids=["CASE", "OR", "a collation that the owner cannot name", "deep"],
+)
+def test_narrowing_raises_no_error_of_its_own(pending, condition):
+    reader = new_reader(pending, "reader", "filter => '{}'")
+    pending.run("""
+        CREATE TABLE choice AS SELECT text 'all' AS given; GRANT SELECT ON choice TO PUBLIC;
+        CREATE SCHEMA own; CREATE COLLATION own.binary FROM "C"; GRANT USAGE ON SCHEMA own TO PUBLIC
+    """)
+    check_query(reader, f"SELECT * FROM visits_1_day WHERE {condition}")

@@ -63,3 +63,19 @@ pub unsafe fn evaluate(state: *mut pg_sys::ExprState, context: *mut pg_sys::Expr
     };
     (!is_null).then_some(value)
 }
+
+/// Whether an expression is nested no deeper than this. Our walks take far more of the stack than PostgreSQL's.
+///
+/// # Safety
+/// `tree` is an expression.
+pub unsafe fn is_shallow(tree: *mut Node, depth: usize) -> bool {
+    let mut fits = depth > 0;
+    // SAFETY: by this function's contract, and each child is left as it is.
+    unsafe {
+        rewrite(tree, &mut |node| {
+            fits = fits && (node == tree || is_shallow(node, depth - 1));
+            (!fits || node != tree).then_some(node)
+        });
+    }
+    fits
+}

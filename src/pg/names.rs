@@ -42,9 +42,9 @@ pub fn may_use_schema(schema: Oid, role: Oid) -> bool {
     verdict == pg_sys::AclResult::ACLCHECK_OK
 }
 
-/// Only a superuser can declare a function in these.
-pub const INTERNAL_LANGUAGE: Oid = Oid::from_u32(12);
-pub const C_LANGUAGE: Oid = Oid::from_u32(13);
+pub fn is_built_in(object: Oid) -> bool {
+    object.to_u32() < pg_sys::FirstNormalObjectId
+}
 
 /// A struct of the fixed columns of a system catalog.
 pub trait Cached {

@@ -48,15 +48,22 @@ thread_local! {
     static ATTEMPT: RefCell<Attempt> = RefCell::default();
 }
 
-/// Whether DDL that no snapshot hides has committed on one of these rollups since the active snapshot was taken.
-fn is_overtaken(rollups: &[i32]) -> bool {
+/// Whether DDL that no snapshot hides has come after the active snapshot, on one of these rollups: that of others,
+/// which has committed, or else this transaction's own.
+fn is_overtaken(rollups: &[i32], by_own: bool) -> bool {
     let barriers = find_relation(c"sketch_internal", c"barrier").expect("the catalog has barriers");
     let mut is_overtaken = false;
     open_checked(barriers, pg_sys::AccessShareLock, &[INT4OID]).scan_committed(|barrier| {
-        is_overtaken |= barrier.get(NonZeroUsize::MIN).is_some_and(|rollup| rollups.contains(&i32::of(rollup)))
-            && !barrier.is_own()
-            // SAFETY: a function runs under a snapshot.
-            && unsafe { pg_sys::XidInMVCCSnapshot(barrier.xmin(), pg_sys::GetActiveSnapshot()) };
+        // SAFETY: a function runs under a snapshot.
+        let is_later = || unsafe {
+            let snapshot = pg_sys::GetActiveSnapshot();
+            match barrier.inserted_by() {
+                Some(command) => by_own && command >= (*snapshot).curcid,
+                None => !by_own && pg_sys::XidInMVCCSnapshot(barrier.xmin(), snapshot),
+            }
+        };
+        is_overtaken |=
+            barrier.get(NonZeroUsize::MIN).is_some_and(|rollup| rollups.contains(&i32::of(rollup))) && is_later();
         ControlFlow::Continue(())
     });
     is_overtaken
@@ -73,7 +80,7 @@ fn refuse_overtaken() -> ! {
 /// Whether the attempt that has just ended well must be made again under a later snapshot. It pops any stand-in.
 fn needs_later_snapshot(is_standing_in: bool, has_waited: bool) -> bool {
     let watched = ATTEMPT.with_borrow_mut(|attempt| std::mem::take(&mut attempt.watched));
-    let is_overtaken = !watched.is_empty() && is_overtaken(&watched);
+    let is_overtaken = !watched.is_empty() && is_overtaken(&watched, false);
     if is_standing_in {
         // SAFETY: the attempt pushed it.
         unsafe { pg_sys::PopActiveSnapshot() };
@@ -240,16 +247,20 @@ pub unsafe fn call(fcinfo: FunctionCallInfo, mut run: impl FnMut() -> Datum) -> 
 pub fn read<T>(kept: &mut Option<Kept>, mut work: impl FnMut() -> sketch_core::Result<T>) -> Result<T, Raised> {
     let (is_first, mut result) = (kept.is_none(), None);
     let mut attempt = || {
-        let mut work = || work().unwrap_or_else(|error| raise(error));
+        let mut work = || {
+            let value = work().unwrap_or_else(|error| raise(error));
+            let watched = ATTEMPT.with_borrow(|attempt| attempt.watched.clone());
+            // SAFETY: it only reads the backend's state.
+            let has_written = unsafe { pg_sys::GetTopTransactionIdIfAny() } != pg_sys::InvalidTransactionId;
+            // A cursor's own transaction can truncate the source under it.
+            if has_written && is_overtaken(&watched, true) || !is_first && is_overtaken(&watched, false) {
+                refuse_overtaken();
+            }
+            value
+        };
         result = Some(match kept {
             None => (work(), Some(Kept::active())),
-            Some(kept) => kept.under(|| {
-                let value = work();
-                if is_overtaken(&ATTEMPT.with_borrow(|attempt| attempt.watched.clone())) {
-                    refuse_overtaken();
-                }
-                (value, None)
-            }),
+            Some(kept) => (kept.under(work), None),
         });
     };
     if !super::roles::is_outermost() {

@@ -3,7 +3,7 @@
 
 use crate::pg::call::Call;
 use crate::pg::error::{guard, raise_with};
-use crate::pg::names::{C_LANGUAGE, cached};
+use crate::pg::names::cached;
 use crate::pg::{settings, varlena};
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{PgSqlErrorCode, pg_guard};
@@ -26,6 +26,8 @@ const PINNED: [(&CStr, &CStr); 11] = [
     // Compiling takes longer than most of these queries, and speeds up none.
     (c"jit", c"off"),
 ];
+
+const C_LANGUAGE: Oid = Oid::from_u32(13);
 
 /// An owner counts every row of its table, even under FORCE ROW LEVEL SECURITY.
 const RESTRICTIONS: u32 = pg_sys::SECURITY_RESTRICTED_OPERATION | pg_sys::SECURITY_NOFORCE_RLS;

@@ -12,7 +12,7 @@ pub use cover::Cover;
 pub use query::{Column, Hidden, Order, Step};
 pub use rollup::{Condition, Dimension, Label, Level, Measure, Question, Rollup, TENANT, Type};
 pub use series::{MAX_STEPS, Series};
-pub use times::{Grid, Times};
+pub use times::{Falls, Grid, QUARTER_HOUR, Times};
 pub use writer::{BY_TENANT, BY_TIME, Query, Writer, array, literal, multirange};
 
 use std::collections::BTreeMap;

@@ -48,8 +48,9 @@ pub struct Dimension {
     pub value: Type,
     /// An array has no type for a list of them.
     pub list: Option<Type>,
-    /// The type's own `=`.
+    /// The type's own `=` and `>`.
     pub equals: String,
+    pub follows: String,
     /// Whether a value can be too long for an index.
     pub can_be_wide: bool,
 }

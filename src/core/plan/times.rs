@@ -10,6 +10,18 @@ const YEAR: i64 = 365 * 86_400 * MICROSECONDS;
 /// No clocks were ever set back further.
 const SET_BACK: i64 = 26 * 3600 * MICROSECONDS;
 
+/// Since 2012, clocks have changed only on the quarter of an hour.
+pub const QUARTER_HOUR: i64 = 900 * MICROSECONDS;
+const CHANGES_ARE_ALIGNED: i64 = 12 * YEAR;
+
+/// Where something that rises with time may fall, because clocks are set back.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Falls {
+    Never,
+    OnTheQuarter,
+    Anywhere,
+}
+
 /// Half-open ranges in order, none empty and no two touching.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Times(Vec<Range<i64>>);
@@ -154,9 +166,9 @@ impl Grid<'_> {
             .take_while(move |bucket| bucket.start < range.end && !bucket.is_empty())
     }
 
-    /// The buckets that `passes` wants, by how `order` compares something about their start with a value. That
-    /// something rises with time, except where clocks are set back. Outside `SEARCHED`, doubtful buckets are included.
-    pub fn where_ordered(self, mut order: impl FnMut(i64) -> Ordering, passes: impl Fn(Ordering) -> bool) -> Times {
+    /// The buckets of which something that rises with time is less than, equal to or greater than a value, as far as
+    /// `passes` wants each. `order` compares the two. Outside `SEARCHED`, doubtful buckets are included.
+    pub fn where_ordered(self, falls: Falls, mut order: impl FnMut(i64) -> Ordering, passes: [bool; 3]) -> Times {
         let (first, last) = (self.floor(SEARCHED.start), self.floor(SEARCHED.end));
         let mut from = |least: Ordering| {
             // The times from which the order is at least this: for sure, and perhaps.
@@ -170,12 +182,21 @@ impl Grid<'_> {
                 let middle = self.floor(below.midpoint(reached)).max(self.bucket(below).end);
                 *if order(middle) < least { &mut below } else { &mut reached } = middle;
             }
-            let near = self.ceiling(below - SET_BACK)..self.ceiling(reached + SET_BACK);
+            let mut near = self.ceiling(below - SET_BACK)..self.ceiling(reached + SET_BACK);
+            // A fall across the value shows in the buckets on either side of it, so short buckets need only samples.
+            let can_sample = falls == Falls::OnTheQuarter
+                && near.start > CHANGES_ARE_ALIGNED
+                && self.width.usual_microseconds() < QUARTER_HOUR;
+            let quarters = (near.start / QUARTER_HOUR..=near.end / QUARTER_HOUR).map(|quarter| quarter * QUARTER_HOUR);
+            let mut samples = quarters.flat_map(|quarter| [self.floor(quarter - 1), self.ceiling(quarter)]);
+            if falls == Falls::Never || can_sample && samples.all(|it| (order(it) >= least) == (it >= reached)) {
+                near = reached..reached;
+            }
             let reaching = self.buckets(near.clone()).filter(|bucket| order(bucket.start) >= least);
             let times: Times = reaching.chain(std::iter::once(near.end..ALL_TIME.end)).collect();
             (times.clone(), times)
         };
-        let [less, equal, greater] = [Ordering::Less, Ordering::Equal, Ordering::Greater].map(passes);
+        let [less, equal, greater] = passes;
         let mut edge = |is_one, least| if is_one { from(least) } else { Default::default() };
         let (from_equal, from_greater) =
             (edge(less != equal, Ordering::Equal), edge(equal != greater, Ordering::Greater));

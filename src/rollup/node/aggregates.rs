@@ -18,7 +18,7 @@ unsafe fn kind_of(front: &Front, aggregate: &Aggref) -> Option<Kind> {
     unsafe {
         let function = cached::<pg_sys::FormData_pg_proc>(aggregate.aggfnoid)?;
         let (name, is_built_in) =
-            (string(function.proname.data.as_ptr()), aggregate.aggfnoid.to_u32() < pg_sys::FirstNormalObjectId);
+            (string(function.proname.data.as_ptr()), crate::pg::names::is_built_in(aggregate.aggfnoid));
         let column = match *pointers::<pg_sys::TargetEntry>(aggregate.args) {
             [only] => downcast::<pg_sys::Var>((*only).expr.cast(), NodeTag::T_Var),
             _ => None,
@@ -83,7 +83,7 @@ pub unsafe fn examine(front: &Front, root: &PlannerInfo, rel: &RelOptInfo, used:
         };
         if query.groupClause.is_null() && used.is_of_level {
             used.order = [Order::Oldest, Order::Newest].into_iter().find(|&order| wants_end(order))?;
-            (used.may_stop, used.needs_one_row) = (true, true);
+            (used.stops_after, used.needs_one_row) = (Some(1), true);
         }
         Some(())
     }

@@ -1,15 +1,18 @@
 //! What a RollupScan reads, a batch of buckets at a time, so that a query which stops early reads little.
 
-use super::labels::{Labels, is_built_in};
+use super::labels::Labels;
 use super::planner::Use;
 use super::times;
 use crate::filter::snapshot::Kept;
+use crate::pg::error::Refusal;
 use crate::pg::expression::rewrite;
 use crate::pg::json::Json;
+use crate::pg::names::is_built_in;
 use crate::pg::spi::Sink;
 use crate::rollup::attempts;
 use crate::rollup::inputs::is_about_a_row;
 use crate::rollup::read::{Reading, asked_range};
+use pgrx::PgSqlErrorCode::{ERRCODE_DATATYPE_MISMATCH, ERRCODE_INSUFFICIENT_PRIVILEGE};
 use pgrx::pg_sys::{self, Node, NodeTag, Oid};
 use sketch_core::Result;
 use sketch_core::calendar::ALL_TIME;
@@ -18,6 +21,7 @@ use sketch_core::plan::{Column, Condition, Order, Question, Rollup, Times};
 /// How many buckets the first batch has, unless the query may stop early.
 const FIRST_BATCH: i64 = 64;
 const GROWTH: i64 = 4;
+const FEW_TENANTS: usize = 16;
 /// A batch with this many rows is large enough.
 const ENOUGH_ROWS: usize = 50_000;
 
@@ -33,6 +37,7 @@ pub struct Request {
     pub used: Use,
     /// The place in the view, from 1, of each column of the scan.
     pub places: Vec<usize>,
+    pub types: Vec<Oid>,
     /// Over the columns of the scan, with no parameter and nothing volatile.
     pub conditions: Vec<*mut Node>,
 }
@@ -41,7 +46,7 @@ pub struct Request {
 #[derive(Clone)]
 struct Rest {
     question: Question,
-    /// The holes of the level that the query reaches after those times.
+    /// The holes of the level that the query asks for besides those times.
     holes: Times,
 }
 
@@ -50,7 +55,7 @@ pub struct Batches {
     /// `None` before the first batch.
     rest: Option<Rest>,
     buckets: i64,
-    /// Conditions that can raise may narrow the read, until one has.
+    /// Conditions that are more than a list of values narrow the read, until it has failed.
     is_bold: bool,
 }
 
@@ -63,7 +68,10 @@ unsafe fn is_harmless(expression: *mut Node) -> bool {
     // SAFETY: the caller passes an expression.
     unsafe {
         rewrite(expression, &mut |node| {
-            is_harmless &= (*node).type_ != NodeTag::T_CoerceToDomain
+            // Reading a value of a user's type, or of one that is named at run time, can run its check.
+            let is_plain = |of| is_built_in(of) && pg_sys::get_typtype(of) as u8 != pg_sys::TYPTYPE_PSEUDO;
+            let has_type = ![NodeTag::T_List, NodeTag::T_CaseWhen].contains(&(*node).type_);
+            is_harmless &= (!has_type || is_plain(pg_sys::exprType(node)))
                 && !pg_sys::check_functions_in_node(node, Some(is_users), std::ptr::null_mut());
             None
         });
@@ -80,7 +88,22 @@ impl Request {
             .map(|it| if is_stored { Column::Stored(it.number) } else { Column::Number(it.number) });
         let all = [Column::Bucket].into_iter().chain((1..=rollup.dimensions.len()).map(Column::Dimension));
         let all: Vec<_> = all.chain(measures).chain([Column::IsFinal]).collect();
-        self.places.iter().map(|&place| *all.get(place - 1).expect("the rollup has the columns of its view")).collect()
+        // Conditions on these are run, or passed on, before any row shows its types.
+        let column = |(&place, &of_type): (&usize, &Oid)| {
+            all.get(place - 1).copied().filter(|column| match *column {
+                Column::Bucket => of_type == pg_sys::TIMESTAMPTZOID,
+                Column::Dimension(number) => of_type.to_u32() == rollup.dimension(number).value.id,
+                _ => true,
+            })
+        };
+        self.places.iter().zip(&self.types).map(column).collect::<Option<_>>().unwrap_or_else(|| {
+            Refusal::new(
+                ERRCODE_DATATYPE_MISMATCH,
+                format!("rollup \"{}\" does not have the columns of this view", self.rollup),
+            )
+            .hint("Read it through its own views.")
+            .raise()
+        })
     }
 
     fn start(&self, reading: &Reading, is_bold: bool) -> Result<Rest> {
@@ -108,11 +131,11 @@ impl Request {
             ..Question::default()
         };
         let dimension_at = |column: i16| columns.get(column as usize - 1).and_then(dimension);
-        let labels = Labels::new(rollup, &dimension_at);
-        let is_allowed =
-            |condition: &Condition| is_bold || !matches!(condition, Condition::Sql { can_raise: true, .. });
+        let labels = Labels { rollup, dimension_at: &dimension_at };
+        // By its errors and notices, a condition could tell of the small groups that it is tried on.
+        let is_allowed = |it: &Condition| matches!(it, Condition::Among(..)) || reading.hidden().min_size.is_none();
         // SAFETY: these are the request's conditions.
-        let found = self.conditions.iter().filter_map(|&condition| unsafe { labels.condition(condition) });
+        let found = self.conditions.iter().filter_map(|&condition| unsafe { labels.condition(condition, is_bold) });
         question.conditions = definition.enter(|| found.filter(is_allowed).collect());
 
         let level = match self.call {
@@ -139,19 +162,14 @@ impl Request {
             )?
         };
         let holes = &rollup.holes(level) & &times;
-        question.times = match self.used.order {
-            _ if holes.is_empty() => times,
-            _ if !self.used.may_stop => Times::default(),
-            Order::Oldest => &times & &(ALL_TIME.start..holes.hull().start).into(),
-            _ => &times & &(holes.hull().end..ALL_TIME.end).into(),
-        };
+        question.times = &times - &holes;
         Ok(Rest { question, holes })
     }
 }
 
 impl Batches {
     pub fn new(request: Request) -> Self {
-        let buckets = if request.used.may_stop { 1 } else { FIRST_BATCH };
+        let buckets = if request.used.stops_after.is_some() { 1 } else { FIRST_BATCH };
         Self {
             request,
             rest: None,
@@ -166,26 +184,46 @@ impl Batches {
 
     /// Without an order, a query that may stop gets the newest rows first, since the holes are among the old.
     fn direction(&self) -> Order {
-        let Use { order, may_stop, .. } = self.request.used;
+        let (order, may_stop) = (self.request.used.order, self.request.used.stops_after.is_some());
         if order == Order::Oldest || order == Order::Any && !may_stop { Order::Oldest } else { Order::Newest }
     }
 
-    fn next_times(&self, reading: &Reading, question: &Question) -> Times {
-        let (times, order) = (&question.times, self.direction());
-        let Call::Level { level, .. } = self.request.call else { return times.clone() };
-        let grid = reading.definition.rollup.grid_of(level);
-        let is_small = !self.request.used.may_stop && (question.listed_tenants().is_some() || !question.names_tenant());
-        let edge = (!is_small && grid.count(times) > self.buckets.into())
-            .then(|| reading.stored_bucket(level, times.hull(), order, self.buckets - 1))
+    /// The times that come before the first hole.
+    fn reachable(&self, Rest { question, holes }: &Rest) -> Times {
+        &question.times
+            & &Times::from(match self.direction() {
+                _ if holes.is_empty() => ALL_TIME,
+                _ if self.request.used.stops_after.is_none() => 0..0,
+                Order::Oldest => ALL_TIME.start..holes.hull().start,
+                _ => holes.hull().end..ALL_TIME.end,
+            })
+    }
+
+    fn next_times(&self, reading: &Reading, rest: &mut Rest) -> Result<Times> {
+        let Call::Level { level, .. } = self.request.call else { return Ok(rest.question.times.clone()) };
+        let (grid, order) = (reading.definition.rollup.grid_of(level), self.direction());
+        if !rest.holes.is_empty() && self.reachable(rest).is_empty() {
+            // Nothing is missing where a coarser level shows that there never was a row.
+            rest.holes =
+                grid.around(&reading.extent(&Question { times: rest.holes.clone(), ..rest.question.clone() })?);
+            if !rest.holes.is_empty() && self.reachable(rest).is_empty() {
+                reading.definition.refuse_hole(level, &rest.holes);
+            }
+        }
+        let (question, times) = (&rest.question, &self.reachable(rest));
+        // A few tenants, or the totals, have few rows in a bucket.
+        let is_small =
+            question.listed_tenants().is_some_and(|tenants| tenants <= FEW_TENANTS) || !question.names_tenant();
+        let wanted = self.request.used.stops_after.map_or(i64::MAX, i64::from);
+        let buckets = if is_small { self.buckets.max(wanted) } else { self.buckets };
+        let edge = (buckets < i64::MAX && grid.count(times) > buckets.into())
+            .then(|| reading.stored_bucket(level, times.hull(), order, buckets - 1))
             .flatten();
-        times
-            & &edge
-                .map(|edge| grid.bucket(edge))
-                .map_or(ALL_TIME, |last| match order {
-                    Order::Oldest => ALL_TIME.start..last.end,
-                    _ => last.start..ALL_TIME.end,
-                })
-                .into()
+        let batch = edge.map(|edge| grid.bucket(edge)).map_or(ALL_TIME, |last| match order {
+            Order::Oldest => ALL_TIME.start..last.end,
+            _ => last.start..ALL_TIME.end,
+        });
+        Ok(times & &batch.into())
     }
 
     /// Gives what is left, and whether the next batch should be larger.
@@ -195,15 +233,9 @@ impl Batches {
         let reading =
             Reading::open(&request.rollup, !matches!(request.call, Call::Level { wants_sketches: false, .. }))?;
         let mut rest = self.rest.clone().map_or_else(|| request.start(&reading, self.is_bold), Ok)?;
-        rest.question.conditions.retain(|it| self.is_bold || !matches!(it, Condition::Sql { can_raise: true, .. }));
-        if let Call::Level { level, .. } = request.call
-            && rest.question.times.is_empty()
-            && !rest.holes.is_empty()
-        {
-            reading.definition.refuse_hole(level, &rest.holes);
-        }
+        rest.question.conditions.retain(|it| self.is_bold || matches!(it, Condition::Among(..)));
         reading.definition.enter(|| {
-            let question = Question { times: self.next_times(&reading, &rest.question), ..rest.question.clone() };
+            let question = Question { times: self.next_times(&reading, &mut rest)?, ..rest.question.clone() };
             let (columns, hidden) = (request.columns(&reading.definition.rollup), reading.hidden());
             let is_one_bucket = |width| {
                 question.times.hull() == reading.definition.rollup.grid(width).bucket(question.times.hull().start)
@@ -232,9 +264,15 @@ impl Batches {
                     self.buckets = self.buckets.saturating_mul(if should_grow { GROWTH } else { 1 });
                     return self.rest = Some(rest);
                 }
-                Err(error) if !is_about_a_row(error.code()) => error.raise(),
+                Err(error)
+                    if !is_about_a_row(error.code()) && error.code() != ERRCODE_INSUFFICIENT_PRIVILEGE as i32 =>
+                {
+                    error.raise()
+                }
                 // The query may never reach the bucket that fails, nor its conditions the row.
-                Err(_) if self.request.used.may_stop && self.buckets > 1 => self.buckets = 1,
+                Err(_) if self.request.used.stops_after.is_some_and(|rows| rows > 1 || self.buckets > 1) => {
+                    (self.request.used.stops_after, self.buckets) = (Some(1), 1);
+                }
                 Err(_) if self.is_bold && !self.request.conditions.is_empty() => self.is_bold = false,
                 Err(error) => error.raise(),
             }

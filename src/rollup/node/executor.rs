@@ -1,17 +1,15 @@
 //! RollupScan as a node of the executor.
 
-use super::batches::{Batches, Call, Request};
-use super::joins::MAX_KEYS;
+use super::batches::Batches;
+use super::inputs::{Inputs, is_fixed};
 use super::planner::Use;
-use super::times::tried;
 use crate::filter::snapshot::Kept;
+use crate::pg::call::Word;
 use crate::pg::error::guard;
-use crate::pg::expression::{columns_in, evaluate, rewrite};
-use crate::pg::function::Value;
-use crate::pg::list::{list_of, pointers, slice};
+use crate::pg::expression::{columns_in, evaluate};
+use crate::pg::list::{downcast, list_of, pointers, slice};
 use crate::pg::memory::{Arena, Context};
 use crate::pg::spi::Sink;
-use pgrx::pg_sys::ffi::pg_guard_ffi_boundary;
 use pgrx::pg_sys::{self, CustomScanState, Datum, List, Node, NodeTag, PlanState, ScanState, TupleTableSlot};
 use pgrx::{PgMemoryContexts, pg_guard};
 use std::ptr::null_mut;
@@ -37,11 +35,8 @@ struct Reader {
     has_shown_a_row: bool,
     stored: *mut TupleTableSlot,
     used: Use,
-    arguments: *mut List,
-    /// The conditions that may narrow a read, with each parameter in them and its compiled form.
-    conditions: Vec<*mut Node>,
-    parameters: Vec<(*mut Node, *mut pg_sys::ExprState)>,
-    /// Those on the bucket alone are tested once for each run of its rows. This is the last bucket, and its verdict.
+    inputs: Inputs,
+    /// The conditions on the bucket alone are tested once for each run of its rows. This is the last bucket, and its verdict.
     on_bucket: *mut pg_sys::ExprState,
     last_bucket: Option<(Datum, bool)>,
     /// The place in the view of each column of the scan. If the last is 0, it is the whole row.
@@ -80,7 +75,9 @@ pub unsafe extern "C-unwind" fn create(_plan: *mut pg_sys::CustomScan) -> *mut N
     Context::current().keep(State { node, reader: null_mut() }).cast()
 }
 
-unsafe fn plan_of<'a>(node: *mut CustomScanState) -> &'a pg_sys::CustomScan {
+/// # Safety
+/// The node is a RollupScan's.
+pub unsafe fn plan_of<'a>(node: *mut CustomScanState) -> &'a pg_sys::CustomScan {
     // SAFETY: the node is live, and so is its plan.
     unsafe { &*(*node).ss.ps.plan.cast() }
 }
@@ -99,21 +96,12 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
         let only_explains = flags & pg_sys::EXEC_FLAG_EXPLAIN_ONLY as i32;
         (*node).custom_ps = list_of(children.map(|&child| pg_sys::ExecInitNode(child, executor, only_explains)));
 
-        let is_fixed = |&it: &*mut Node| !pg_sys::contain_volatile_functions(it) && !pg_sys::contain_subplans(it);
-        let conditions: Vec<_> = pointers::<Node>(plan.scan.plan.qual).iter().copied().filter(is_fixed).collect();
-        let mut parameters = Vec::new();
-        rewrite(list_of([list_of(conditions.iter().copied()), pointers(plan.custom_exprs)[1]]).cast(), &mut |part| {
-            ((*part).type_ == NodeTag::T_Param)
-                .then(|| parameters.push((part, pg_sys::ExecInitExpr(part.cast(), parent))));
-            None
-        });
-
         let columns = pointers::<pg_sys::TargetEntry>(plan.custom_scan_tlist);
         let places: Vec<_> =
             columns.iter().map(|&column| (*(*column).expr.cast::<pg_sys::Var>()).varattno as usize).collect();
         let stored = list_of(columns.iter().zip(&places).filter(|&(_, &place)| place > 0).map(|(&column, _)| column));
         let shape = pg_sys::BlessTupleDesc(pg_sys::ExecTypeFromTL(stored));
-        let is_on_bucket = |it: &*mut Node| places[0] == 1 && is_fixed(it) && columns_in(*it) == [1];
+        let is_on_bucket = |it: &*mut Node| places[0] == 1 && is_fixed(*it) && columns_in(*it) == [1];
         let (on_bucket, others): (Vec<_>, _) = pointers(plan.scan.plan.qual).iter().copied().partition(is_on_bucket);
         // A subplan belongs to the node that first compiles it.
         let is_split = !on_bucket.is_empty() && !pg_sys::contain_subplans(plan.scan.plan.qual.cast());
@@ -131,66 +119,16 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
             has_shown_a_row: false,
             stored: pg_sys::ExecInitExtraTupleSlot(executor, shape, &pg_sys::TTSOpsMinimalTuple),
             used: Use::from_list(plan.custom_private),
-            arguments: pg_sys::ExecInitExprList(pointers(plan.custom_exprs)[0], parent),
-            conditions,
-            parameters,
+            inputs: Inputs::new(node),
             places,
         };
         (*node.cast::<State>()).reader = PgMemoryContexts::CurrentMemoryContext.leak_and_drop_on_delete(reader);
     }
 }
 
-/// A copy of a value, in the current context.
-unsafe fn constant(of_type: pg_sys::Oid, collation: pg_sys::Oid, value: Option<Datum>) -> *mut Node {
-    // SAFETY: the value is of the type.
-    unsafe {
-        let constant = pg_sys::makeNullConst(of_type, -1, collation);
-        ((*constant).constvalue, (*constant).constisnull) = (value.unwrap_or(Datum::null()), value.is_none());
-        pg_sys::copyObjectImpl(constant.cast()).cast()
-    }
-}
-
-/// The conditions of a join, with the keys that the child gives now. With too many, there are none.
-unsafe fn join_conditions(node: *mut CustomScanState) -> Vec<*mut Node> {
-    // SAFETY: the child has a column for each condition, which is `something = ANY (NULL)`.
-    unsafe {
-        let &[child] = pointers::<PlanState>((*node).custom_ps) else { return Vec::new() };
-        let tests = pointers::<pg_sys::ScalarArrayOpExpr>(pointers(plan_of(node).custom_exprs)[1]);
-        let list_in = |test: *mut pg_sys::ScalarArrayOpExpr| pointers::<pg_sys::Const>((*test).args)[1];
-        let start = |&test| {
-            pg_sys::initArrayResult(
-                pg_sys::get_element_type((*list_in(test)).consttype),
-                pg_sys::CurrentMemoryContext,
-                false,
-            )
-        };
-        let lists: Vec<_> = tests.iter().map(start).collect();
-        for _ in 0..=MAX_KEYS {
-            let row = Context::from_raw((*(*child).state).es_query_cxt).enter(|| {
-                if !(*child).chgParam.is_null() {
-                    pg_sys::ExecReScan(child);
-                }
-                let next = (*child).ExecProcNode.expect("the child is ready");
-                pg_guard_ffi_boundary(|| next(child))
-            });
-            if row.is_null() || u32::from((*row).tts_flags) & pg_sys::TTS_FLAG_EMPTY != 0 {
-                let filled = |(&test, &list): (&*mut pg_sys::ScalarArrayOpExpr, &*mut pg_sys::ArrayBuildState)| {
-                    let keys = Some(pg_sys::makeArrayResult(list, pg_sys::CurrentMemoryContext));
-                    let keys = constant((*list_in(test)).consttype, (*list_in(test)).constcollid, keys);
-                    let args = list_of([pointers::<Node>((*test).args)[0], keys]);
-                    Context::current().keep(pg_sys::ScalarArrayOpExpr { args, ..*test }).cast()
-                };
-                return tests.iter().zip(&lists).map(filled).collect();
-            }
-            for (&list, value) in lists.iter().zip(values_of(row)) {
-                pg_sys::accumArrayResult(list, value.0, value.1, (*list).element_type, (*list).mcontext);
-            }
-        }
-        Vec::new()
-    }
-}
-
-unsafe fn values_of(row: *mut TupleTableSlot) -> impl Iterator<Item = (Datum, bool)> {
+/// # Safety
+/// The slot holds a row.
+pub unsafe fn values_of(row: *mut TupleTableSlot) -> impl Iterator<Item = (Datum, bool)> {
     // SAFETY: the slot holds a row, and keeps its values until it is cleared.
     unsafe {
         let count = (*(*row).tts_tupleDescriptor).natts;
@@ -205,48 +143,25 @@ unsafe fn values_of(row: *mut TupleTableSlot) -> impl Iterator<Item = (Datum, bo
 }
 
 impl Reader {
-    /// Parameters and keys come from other nodes, which must not run in a subtransaction of ours.
-    unsafe fn request(&self, node: *mut CustomScanState) -> Request {
-        // SAFETY: each expression is compiled for this node, and each argument is read as its function declares it.
+    fn types(&self) -> Vec<pg_sys::Oid> {
+        // SAFETY: the slot is the node's.
+        let shape = unsafe { pgrx::PgTupleDesc::from_pg_unchecked((*self.stored).tts_tupleDescriptor) };
+        shape.iter().map(|column| column.atttypid).collect()
+    }
+
+    /// Fills the scan's slot with the next row of a bucket that passes, if there is one.
+    unsafe fn show_next(&mut self, node: *mut CustomScanState) -> bool {
+        // SAFETY: the node is this reader's.
         unsafe {
-            let context = (*node).ss.ps.ps_ExprContext;
-            let value_of = |&(parameter, state): &(*mut Node, _)| {
-                constant(pg_sys::exprType(parameter), pg_sys::exprCollation(parameter), evaluate(state, context))
-            };
-            let settled = |condition: *mut Node| {
-                let condition =
-                    rewrite(condition, &mut |part| self.parameters.iter().find(|it| it.0 == part).map(value_of));
-                if !pg_sys::contain_mutable_functions(condition) && self.parameters.is_empty() {
-                    return Some(condition);
+            loop {
+                cleared(node);
+                if self.used.needs_one_row && self.has_shown_a_row || !self.advance(node) {
+                    return false;
                 }
-                // This works out all that is the same for every row.
-                let glob = &mut pg_sys::PlannerGlobal { type_: NodeTag::T_PlannerGlobal, ..Default::default() };
-                let root = &mut pg_sys::PlannerInfo { type_: NodeTag::T_PlannerInfo, glob, ..Default::default() };
-                tried(|| pg_sys::estimate_expression_value(root, condition))
-            };
-            let conditions = self.conditions.iter().copied().chain(join_conditions(node)).filter_map(settled);
-            let conditions =
-                conditions.flat_map(|it| pointers::<Node>(pg_sys::make_ands_implicit(it.cast())).to_vec()).collect();
-            let given: Vec<_> = pointers(self.arguments).iter().map(|&argument| evaluate(argument, context)).collect();
-            let flag = |place: usize| given[place].is_some_and(|flag| bool::of(flag));
-            let call = match self.used.is_of_level {
-                true => {
-                    Call::Level { level: given[1].map_or(0, |level| i32::of(level) as usize), wants_sketches: flag(2) }
+                self.show(node);
+                if self.bucket_passes(node) {
+                    return true;
                 }
-                false => Call::Between {
-                    starts: given[1].map(|it| Value::of(it)),
-                    ends: given[2].map(|it| Value::of(it)),
-                    filter: given[3].map(|it| Value::of(it)),
-                    snap: flag(4),
-                },
-            };
-            let places = self.places.iter().copied().filter(|&place| place > 0).collect();
-            Request {
-                rollup: given[0].map(|it| Value::of(it)).unwrap_or_default(),
-                call,
-                used: self.used.clone(),
-                places,
-                conditions,
             }
         }
     }
@@ -257,11 +172,13 @@ impl Reader {
         unsafe {
             while !pg_sys::tuplestore_gettupleslot(self.rows, true, false, self.stored) {
                 if self.pass.is_none() {
-                    self.pass = Some(Batches::new(self.memory[0].enter(|| self.request(node))));
+                    let places = self.places.iter().copied().filter(|&place| place > 0).collect();
+                    let request = || self.inputs.request(node, self.used.clone(), places, self.types());
+                    self.pass = Some(Batches::new(self.memory[0].enter(request)));
                 }
+                let types = self.types();
                 let Some(pass) = self.pass.as_mut().filter(|pass| !pass.is_done()) else { return false };
-                let shape = pgrx::PgTupleDesc::from_pg_unchecked((*self.stored).tts_tupleDescriptor);
-                let sink = Sink::new(self.rows, shape.iter().map(|column| column.atttypid).collect());
+                let sink = Sink::new(self.rows, types);
                 self.memory[1].reset();
                 self.memory[1].enter(|| pass.read(&mut self.snapshot, &sink));
                 self.batches += 1;
@@ -300,30 +217,20 @@ impl Reader {
     }
 }
 
-unsafe fn cleared(node: *mut CustomScanState) -> *mut TupleTableSlot {
+unsafe fn cleared(node: *mut CustomScanState) {
     // SAFETY: the node is live, and clearing a virtual slot raises no error.
     unsafe {
         let slot = (*node).ss.ss_ScanTupleSlot;
         (*(*slot).tts_ops).clear.expect("every slot can be cleared")(slot);
-        slot
     }
 }
 
 unsafe extern "C-unwind" fn next_row(node: *mut ScanState) -> *mut TupleTableSlot {
-    let node = node.cast();
+    let node = node.cast::<CustomScanState>();
     // SAFETY: the executor calls this with the node.
     unsafe {
-        guard(|| {
-            let (reader, slot) = (reader_of(node), cleared(node));
-            while !(reader.used.needs_one_row && reader.has_shown_a_row) && reader.advance(node) {
-                reader.show(node);
-                if reader.bucket_passes(node) {
-                    break;
-                }
-                cleared(node);
-            }
-            slot
-        })
+        guard(|| reader_of(node).show_next(node));
+        (*node).ss.ss_ScanTupleSlot
     }
 }
 
@@ -335,14 +242,12 @@ unsafe extern "C-unwind" fn same_row(node: *mut ScanState, _slot: *mut TupleTabl
         guard(|| {
             let (retry, reader) = ((*(*node).ss.ps.state).es_epq_active, reader_of(node));
             let place = pg_sys::bms_next_member(plan_of(node).custom_relids, -1) as usize - 1;
+            if (*(*retry).relsubs_rowmark.add(place)).is_null() {
+                return reader.show_next(node);
+            }
             cleared(node);
-            let has_row = match (*(*retry).relsubs_rowmark.add(place)).is_null() {
-                true => reader.advance(node),
-                false => {
-                    !(*retry).relsubs_done.add(place).replace(true)
-                        && pg_sys::EvalPlanQualFetchRowMark(retry, place as u32 + 1, reader.stored)
-                }
-            };
+            let has_row = !(*retry).relsubs_done.add(place).replace(true)
+                && pg_sys::EvalPlanQualFetchRowMark(retry, place as u32 + 1, reader.stored);
             has_row.then(|| reader.show(node)).is_some() && reader.bucket_passes(node)
         })
     }
@@ -393,9 +298,7 @@ unsafe extern "C-unwind" fn explain(node: *mut CustomScanState, _above: *mut Lis
     // SAFETY: the first argument is the name, a text.
     unsafe {
         let name = pointers::<Node>(pointers(plan_of(node).custom_exprs)[0])[0];
-        if let Some(name) =
-            crate::pg::list::downcast::<pg_sys::Const>(name, NodeTag::T_Const).filter(|it| !it.constisnull)
-        {
+        if let Some(name) = downcast::<pg_sys::Const>(name, NodeTag::T_Const).filter(|it| !it.constisnull) {
             let name = pg_sys::text_to_cstring(name.constvalue.cast_mut_ptr());
             pg_sys::ExplainPropertyText(c"Rollup".as_ptr(), name, output);
         }

@@ -1,8 +1,11 @@
 //! Narrowing a read by a join. The node is given the other side as a child, and runs it first to learn its keys. So it
 //! reads the rollup once, where a nested loop would work out the pending buckets anew for each row.
 
+use super::comparison::order_of;
+use super::inputs::is_fixed;
 use super::planner::{COST_OF_A_READ, PATH_METHODS};
 use crate::pg::error::guard;
+use crate::pg::expression::columns_in;
 use crate::pg::list::{downcast, list_of, pointers};
 use crate::pg::memory::Context;
 use pgrx::pg_sys::JoinType::{self, *};
@@ -87,18 +90,19 @@ unsafe fn can_run_twice(root: &PlannerInfo, rel: &RelOptInfo) -> bool {
 }
 
 /// A condition `ours = theirs` as `ours = ANY (NULL)`, for the keys to be put in, and the expression that gives those.
+/// The bucket may be compared in any way.
 unsafe fn key_of(
     condition: &pg_sys::RestrictInfo,
     ours: &RelOptInfo,
     other: &RelOptInfo,
 ) -> Option<(*mut Node, *mut Node)> {
-    // SAFETY: a condition that can be merged by is a binary operator.
+    // SAFETY: each node is read as its tag says.
     unsafe {
         let test = downcast::<pg_sys::OpExpr>(condition.clause.cast(), NodeTag::T_OpExpr)?;
         let &[left, right] = pointers::<Node>(test.args) else { return None };
         let fits = |one, another| pg_sys::bms_equal(one, ours.relids) && pg_sys::bms_is_subset(another, other.relids);
         let (opno, own, key) = match (condition.left_relids, condition.right_relids) {
-            _ if condition.mergeopfamilies.is_null() => return None,
+            _ if !condition.can_join => return None,
             (first, second) if fits(first, second) => (test.opno, left, right),
             (first, second) if fits(second, first) => (pg_sys::get_commutator(test.opno), right, left),
             _ => return None,
@@ -106,7 +110,9 @@ unsafe fn key_of(
         let list = pg_sys::get_array_type(pg_sys::exprType(key));
         let parts = pg_sys::pull_var_clause(own, pg_sys::PVC_INCLUDE_PLACEHOLDERS as i32);
         let is_plain = pointers::<Node>(parts).iter().all(|&part| (*part).type_ == NodeTag::T_Var);
-        (is_plain && opno != pg_sys::Oid::INVALID && list != pg_sys::Oid::INVALID).then(|| {
+        let is_by_order = || columns_in(own) == [1] && pg_sys::get_op_opfamily_strategy(opno, order_of(own)) != 0;
+        let is_of_use = is_plain && is_fixed(own) && (!condition.mergeopfamilies.is_null() || is_by_order());
+        (is_of_use && opno != pg_sys::Oid::INVALID && list != pg_sys::Oid::INVALID).then(|| {
             let args = list_of([own, pg_sys::makeNullConst(list, -1, pg_sys::exprCollation(key)).cast()]);
             let (xpr, inputcollid) = (pg_sys::Expr { type_: NodeTag::T_ScalarArrayOpExpr }, test.inputcollid);
             let any = pg_sys::ScalarArrayOpExpr {
@@ -155,6 +161,7 @@ unsafe fn narrowed(
             cheapest_unique_path: null_mut(),
             ..*ours
         });
+        (*path).parent = copy;
         pg_sys::set_cheapest(copy);
         Some(copy)
     }

@@ -1,88 +1,20 @@
 //! A query's conditions on dimensions, for the SQL that a rollup's owner runs. Whoever wrote them must not get to run
-//! code as that role, so only what is built in, or written in C, and depends on no setting, is passed on.
+//! code as that role, so only what is built in and depends on no setting is passed on, and a dimension's own order.
 
+use super::comparison::{Comparison, bare};
 use crate::pg::expression::columns_in;
-use crate::pg::field::elements;
 use crate::pg::list::{downcast, pointers};
-use crate::pg::names::{C_LANGUAGE, INTERNAL_LANGUAGE, cached};
+use crate::pg::names::{cached, is_built_in};
 use crate::pg::text::{operator_sql, qualified, spell, type_sql};
-use pgrx::pg_sys::{self, BoolExprType, Datum, List, Node, NodeTag, Oid};
+use pgrx::pg_sys::{self, BoolExprType, List, Node, NodeTag, Oid};
 use sketch_core::plan::{Condition, Label, Rollup, literal};
 
-const BTORDER_PROC: i16 = 1;
 const BTEQUALIMAGE_PROC: i16 = 4;
 const INTEGERS: [(Oid, u32); 3] = [(pg_sys::INT2OID, 16), (pg_sys::INT4OID, 32), (pg_sys::INT8OID, 64)];
 const PRINT_ALIKE: [Oid; 9] = {
     use pg_sys::*;
     [INT2OID, INT4OID, INT8OID, NUMERICOID, UUIDOID, TEXTOID, VARCHAROID, BPCHAROID, NAMEOID]
 };
-
-pub fn is_built_in(object: Oid) -> bool {
-    object.to_u32() < pg_sys::FirstNormalObjectId
-}
-
-/// Something, compared by the order of its type with a constant or with any of a list of them.
-pub struct Comparison {
-    pub subject: *mut Node,
-    /// Without any NULL.
-    pub values: Vec<Datum>,
-    pub value_type: Oid,
-    /// Whether it passes if it is less, equal and greater.
-    pub passes: [bool; 3],
-    pub compare: Oid,
-    collation: Oid,
-}
-
-impl Comparison {
-    /// # Safety
-    /// `condition` is an expression.
-    pub unsafe fn of(condition: *mut Node) -> Option<Self> {
-        // SAFETY: each node is read as its tag says.
-        unsafe {
-            let any =
-                downcast::<pg_sys::ScalarArrayOpExpr>(condition, NodeTag::T_ScalarArrayOpExpr).filter(|any| any.useOr);
-            let one =
-                downcast::<pg_sys::OpExpr>(condition, NodeTag::T_OpExpr).map(|it| (it.opno, it.args, it.inputcollid));
-            let (operator, arguments, collation) = one.or(any.map(|it| (it.opno, it.args, it.inputcollid)))?;
-            let &[left, right] = pointers::<Node>(arguments) else { return None };
-            let (operator, subject, constant) = match downcast::<pg_sys::Const>(right, NodeTag::T_Const) {
-                Some(constant) => (operator, left, constant),
-                None => (pg_sys::get_commutator(operator), right, one.and(downcast(left, NodeTag::T_Const))?),
-            };
-            let family =
-                (*pg_sys::lookup_type_cache(pg_sys::exprType(bare(subject)), pg_sys::TYPECACHE_BTREE_OPFAMILY as i32))
-                    .btree_opf;
-            let row = cached::<pg_sys::FormData_pg_operator>(operator)?;
-            let (strategy, is_negated) = match pg_sys::get_op_opfamily_strategy(operator, family) {
-                0 => (pg_sys::get_op_opfamily_strategy(row.oprnegate, family), true),
-                strategy => (strategy, false),
-            };
-            let passes =
-                (strategy != 0).then(|| [1..=2, 2..=4, 4..=5].map(|it| it.contains(&strategy) != is_negated))?;
-            let (value_type, values) = match constant.constisnull {
-                true => (constant.consttype, Vec::new()),
-                false if any.is_some() => elements(constant.constvalue),
-                false => (constant.consttype, vec![Some(constant.constvalue)]),
-            };
-            let compare = pg_sys::get_opfamily_proc(family, row.oprleft, row.oprright, BTORDER_PROC);
-            Some(Self {
-                subject,
-                values: values.into_iter().flatten().collect(),
-                value_type,
-                passes,
-                compare,
-                collation,
-            })
-        }
-    }
-}
-
-unsafe fn bare(expression: *mut Node) -> *mut Node {
-    // SAFETY: the caller passes an expression.
-    unsafe {
-        downcast::<pg_sys::RelabelType>(expression, NodeTag::T_RelabelType).map_or(expression, |it| bare(it.arg.cast()))
-    }
-}
 
 fn is_deterministic(collation: Oid) -> bool {
     // SAFETY: a catalog look-up by value.
@@ -100,24 +32,23 @@ unsafe fn has_one_spelling(column: &pg_sys::Var) -> bool {
     }
 }
 
-pub struct Labels<'a> {
-    rollup: &'a Rollup,
-    /// The number of the dimension in a column of the scan.
-    dimension_at: &'a dyn Fn(i16) -> Option<usize>,
-    /// What is being written treats equal values alike.
-    takes_any_spelling: std::cell::Cell<bool>,
+fn null_test(test: &pg_sys::NullTest, value: String) -> String {
+    let not = if test.nulltesttype == pg_sys::NullTestType::IS_NULL { "NOT " } else { "" };
+    format!("({value} IS {not}DISTINCT FROM NULL)")
 }
 
-impl<'a> Labels<'a> {
-    pub fn new(rollup: &'a Rollup, dimension_at: &'a dyn Fn(i16) -> Option<usize>) -> Self {
-        Self { rollup, dimension_at, takes_any_spelling: false.into() }
-    }
+pub struct Labels<'a> {
+    pub rollup: &'a Rollup,
+    /// The number of the dimension in a column of the scan, which is of that dimension's type.
+    pub dimension_at: &'a dyn Fn(i16) -> Option<usize>,
+}
 
+impl Labels<'_> {
     /// Values are spelled under the current settings, which must be the pinned ones.
     ///
     /// # Safety
     /// `condition` is an expression over the columns of the scan, with no parameter.
-    pub unsafe fn condition(&self, condition: *mut Node) -> Option<Condition> {
+    pub unsafe fn condition(&self, condition: *mut Node, may_be_sql: bool) -> Option<Condition> {
         // SAFETY: by this function's contract.
         unsafe {
             let dimensions: Vec<_> = columns_in(condition).into_iter().map(self.dimension_at).collect::<Option<_>>()?;
@@ -126,7 +57,7 @@ impl<'a> Labels<'a> {
             {
                 return Some(Condition::among(number, labels));
             }
-            let text = self.sql(condition).filter(|_| !dimensions.is_empty())?;
+            let text = (may_be_sql && !dimensions.is_empty()).then(|| self.sql(condition))??;
             Some(Condition::Sql { dimensions, text, can_raise: pg_sys::contain_leaked_vars(condition) })
         }
     }
@@ -177,31 +108,13 @@ impl<'a> Labels<'a> {
     }
 
     /// The arguments of a function, each with the collation that the function goes by.
-    unsafe fn arguments(
-        &self,
-        function: Oid,
-        arguments: *mut List,
-        collation: Oid,
-        is_any: bool,
-    ) -> Option<Vec<String>> {
-        // SAFETY: the arguments are expressions, and the row has a type for each.
+    unsafe fn arguments(&self, function: Oid, arguments: *mut List, collation: Oid) -> Option<Vec<String>> {
+        let row = cached::<pg_sys::FormData_pg_proc>(function).filter(|_| is_built_in(function))?;
+        if row.provolatile as u8 != pg_sys::PROVOLATILE_IMMUTABLE || row.provariadic != Oid::INVALID {
+            return None;
+        }
+        // SAFETY: the arguments are expressions.
         unsafe {
-            let (row, arguments) = (cached::<pg_sys::FormData_pg_proc>(function)?, pointers::<Node>(arguments));
-            let is_in_c = [C_LANGUAGE, INTERNAL_LANGUAGE].contains(&row.prolang);
-            // Only an exact match is sure to be found again by its name.
-            let is_exact = || {
-                let (mut types, mut count) = (std::ptr::null_mut(), 0);
-                pg_sys::get_func_signature(function, &mut types, &mut count);
-                let given = arguments.iter().enumerate().map(|(place, &argument)| match pg_sys::exprType(argument) {
-                    list if is_any && place == 1 => pg_sys::get_element_type(list),
-                    one => one,
-                });
-                given.eq(crate::pg::list::slice(types, count as usize).iter().copied())
-            };
-            let is_fixed = row.provolatile as u8 == pg_sys::PROVOLATILE_IMMUTABLE && row.provariadic == Oid::INVALID;
-            if !is_fixed || !(is_built_in(function) || is_in_c && is_exact()) {
-                return None;
-            }
             let collated = |&argument: &*mut Node| {
                 let text = self.sql(argument)?;
                 let is_collated = collation != Oid::INVALID && pg_sys::type_is_collatable(pg_sys::exprType(argument));
@@ -211,7 +124,7 @@ impl<'a> Labels<'a> {
                     text
                 })
             };
-            arguments.iter().map(collated).collect()
+            pointers::<Node>(arguments).iter().map(collated).collect()
         }
     }
 
@@ -222,39 +135,41 @@ impl<'a> Labels<'a> {
         collation: Oid,
         quantifier: &str,
     ) -> Option<String> {
+        let name = operator_sql(is_built_in(operator).then_some(operator)?);
         // SAFETY: the arguments are expressions.
-        let (function, name) = (unsafe { pg_sys::get_opcode(operator) }, operator_sql(operator));
-        let is_as_built = is_built_in(operator) == is_built_in(function);
-        // SAFETY: as above.
-        match &unsafe { self.arguments(function, arguments, collation, !quantifier.is_empty()) }
-            .filter(|_| is_as_built)?[..]
-        {
+        match &unsafe { self.arguments(pg_sys::get_opcode(operator), arguments, collation) }?[..] {
             [left, right] => Some(format!("({left} {name} {quantifier}({right}))")),
             [only] => Some(format!("({name} {only})")),
             _ => None,
         }
     }
 
-    unsafe fn sql(&self, node: *mut Node) -> Option<String> {
-        // SAFETY: `node` is an expression.
+    /// A test of a whole dimension that treats equal values alike.
+    unsafe fn whole_test(&self, node: *mut Node) -> Option<String> {
+        // SAFETY: each node is read as its tag says.
         unsafe {
-            let is_by_own_order = || {
-                Comparison::of(node)
-                    .is_some_and(|it| Self::column_of(&it).is_some_and(|column| column.varcollid == it.collation))
-            };
-            let is_null_test = downcast::<pg_sys::NullTest>(node, NodeTag::T_NullTest)
-                .is_some_and(|test| (*test.arg).type_ == NodeTag::T_Var);
-            let before = self.takes_any_spelling.get();
-            self.takes_any_spelling.set(before || is_null_test || is_by_own_order());
-            let text = self.spelled(node);
-            self.takes_any_spelling.set(before);
-            text
+            let name = |column: &pg_sys::Var| Some(format!("d{}", (self.dimension_at)(column.varattno)?));
+            if let Some(test) = downcast::<pg_sys::NullTest>(node, NodeTag::T_NullTest).filter(|test| !test.argisrow) {
+                return Some(null_test(test, name(downcast(test.arg.cast(), NodeTag::T_Var)?)?));
+            }
+            let test = Comparison::of(node)?;
+            let (column, operator) =
+                (Self::column_of(&test).filter(|it| it.varcollid == test.collation)?, test.operator);
+            // Outside pg_catalog, only an exact match is sure to be found again by its name.
+            let is_exact = [operator.oprleft, operator.oprright] == [column.vartype, test.value_type];
+            let (not, quantifier) = if test.is_negated { ("NOT ", "ALL ") } else { ("", "ANY ") };
+            let (quantifier, constant) = (if test.is_list { quantifier } else { "" }, self.sql(test.constant)?);
+            let text = format!("({not}{} {} {quantifier}({constant}))", name(column)?, operator_sql(operator.oid));
+            (is_built_in(operator.oid) || is_exact).then_some(text)
         }
     }
 
-    unsafe fn spelled(&self, node: *mut Node) -> Option<String> {
+    unsafe fn sql(&self, node: *mut Node) -> Option<String> {
         // SAFETY: each node is read as its tag says.
         unsafe {
+            if let Some(text) = self.whole_test(node) {
+                return Some(text);
+            }
             let all =
                 |list: *mut List| pointers::<Node>(list).iter().map(|&part| self.sql(part)).collect::<Option<Vec<_>>>();
             let cast = |value: *mut pg_sys::Expr, to: Oid| {
@@ -264,7 +179,7 @@ impl<'a> Labels<'a> {
                 NodeTag::T_Var => {
                     let column = &*node.cast::<pg_sys::Var>();
                     let number = (self.dimension_at)(column.varattno)?;
-                    (self.takes_any_spelling.get() || has_one_spelling(column)).then(|| format!("d{number}"))
+                    has_one_spelling(column).then(|| format!("d{number}"))
                 }
                 NodeTag::T_Const => {
                     let value = &*node.cast::<pg_sys::Const>();
@@ -290,10 +205,7 @@ impl<'a> Labels<'a> {
                 NodeTag::T_FuncExpr => {
                     let call = &*node.cast::<pg_sys::FuncExpr>();
                     let name = qualified(pg_sys::get_func_namespace(call.funcid), pg_sys::get_func_name(call.funcid));
-                    Some(format!(
-                        "{name}({})",
-                        self.arguments(call.funcid, call.args, call.inputcollid, false)?.join(", ")
-                    ))
+                    Some(format!("{name}({})", self.arguments(call.funcid, call.args, call.inputcollid)?.join(", ")))
                 }
                 NodeTag::T_OpExpr => {
                     let test = &*node.cast::<pg_sys::OpExpr>();
@@ -318,11 +230,7 @@ impl<'a> Labels<'a> {
                 }
                 NodeTag::T_NullTest => {
                     let test = &*node.cast::<pg_sys::NullTest>();
-                    let not = if test.nulltesttype == pg_sys::NullTestType::IS_NULL { "NOT " } else { "" };
-                    Some(format!(
-                        "({} IS {not}DISTINCT FROM NULL)",
-                        self.sql(test.arg.cast()).filter(|_| !test.argisrow)?
-                    ))
+                    Some(null_test(test, self.sql(test.arg.cast()).filter(|_| !test.argisrow)?))
                 }
                 NodeTag::T_BooleanTest => {
                     let test = &*node.cast::<pg_sys::BooleanTest>();

@@ -6,7 +6,9 @@
 
 mod aggregates;
 mod batches;
+mod comparison;
 mod executor;
+mod inputs;
 mod joins;
 mod labels;
 mod planner;

@@ -33,8 +33,8 @@ static mut PLAN_METHODS: pg_sys::CustomScanMethods =
 pub struct Use {
     pub is_of_level: bool,
     pub order: Order,
-    /// The query may stop before the last row.
-    pub may_stop: bool,
+    /// After about how many rows the query may stop, if it may.
+    pub stops_after: Option<i32>,
     pub needs_one_row: bool,
     /// If the query only merges rows, the columns that it sums.
     pub merges: Option<Vec<i32>>,
@@ -42,8 +42,13 @@ pub struct Use {
 
 impl Use {
     fn to_list(&self) -> *mut List {
-        let flags = [self.is_of_level, self.may_stop, self.needs_one_row, self.merges.is_some()].map(i32::from);
-        list_of_integers(flags.into_iter().chain([self.order as i32]).chain(self.merges.iter().flatten().copied()))
+        let flags = [self.is_of_level, self.needs_one_row, self.merges.is_some()].map(i32::from);
+        list_of_integers(
+            flags
+                .into_iter()
+                .chain([self.stops_after.unwrap_or(0), self.order as i32])
+                .chain(self.merges.iter().flatten().copied()),
+        )
     }
 
     /// # Safety
@@ -53,9 +58,9 @@ impl Use {
         let list = unsafe { integers(list) };
         Self {
             is_of_level: list[0] != 0,
-            may_stop: list[1] != 0,
-            needs_one_row: list[2] != 0,
-            merges: (list[3] != 0).then(|| list[5..].to_vec()),
+            needs_one_row: list[1] != 0,
+            merges: (list[2] != 0).then(|| list[5..].to_vec()),
+            stops_after: Some(list[3]).filter(|&rows| rows > 0),
             order: [Order::Any, Order::Oldest, Order::Newest][list[4] as usize],
         }
     }
@@ -204,10 +209,13 @@ impl<'a> Front<'a> {
     unsafe fn offer_path(&self, root: *mut PlannerInfo, rel: *mut RelOptInfo) {
         // SAFETY: the planner's structures are live.
         unsafe {
-            let may_stop = (*root).tuple_fraction > 0.0;
-            let sorted = self.wanted_order(&*root, &*rel).filter(|_| may_stop);
+            let (query, wanted) = (&*(*root).parse, (*root).tuple_fraction);
+            let sorted = self.wanted_order(&*root, &*rel).filter(|_| wanted > 0.0);
+            let needs_all = query.hasAggs || !query.groupClause.is_null() || !query.sortClause.is_null();
+            let stops_after = (wanted > 0.0 && (sorted.is_some() || !needs_all)).then(|| wanted.ceil() as i32);
             let order = sorted.map_or(Order::Any, |(order, _)| order);
-            let mut used = Use { is_of_level: self.is_of_level, order, may_stop, needs_one_row: false, merges: None };
+            let mut used =
+                Use { is_of_level: self.is_of_level, order, stops_after, needs_one_row: false, merges: None };
             aggregates::examine(self, &*root, &*rel, &mut used);
             (*rel).rows = (*rel).rows.max(FEWEST_ROWS);
             let total_cost = COST_OF_A_READ + COST_OF_A_ROW * (*rel).rows;

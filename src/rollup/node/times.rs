@@ -1,23 +1,23 @@
 //! The buckets that a query's conditions may let through, however they are spelled. The conditions are asked about
 //! the buckets: by bisection where they keep the order of time, and else about each that may have rows.
 
-use super::labels::{Comparison, is_built_in};
+use super::comparison::Comparison;
 use crate::pg::attempt::attempt_for;
 use crate::pg::expression::{columns_in, evaluate, rewrite};
 use crate::pg::list::{downcast, list_of, pointers};
-use crate::pg::names::{cached, string};
+use crate::pg::names::{cached, is_built_in, string};
 use crate::pg::text;
 use crate::rollup::attempts::can_roll_back;
 use crate::rollup::inputs::is_about_a_row;
 use pgrx::pg_sys::{self, BoolExprType, Datum, Node, NodeTag, Oid};
 use sketch_core::Result;
 use sketch_core::calendar::{ALL_TIME, finite};
-use sketch_core::plan::{Grid, Times};
-use std::cmp::Ordering;
+use sketch_core::plan::{Falls, Grid, QUARTER_HOUR, Times};
 
-/// No more buckets than this are asked about one by one, and no longer list of times is bisected for.
+/// No more buckets than this are asked about one by one.
 const MAX_BUCKETS: i128 = 200_000;
-const MAX_LISTED: usize = 1000;
+/// Of a longer list of values, only the least and the greatest are searched for.
+const MAX_LISTED: usize = 8;
 
 /// Built-in functions that keep the order of their argument at some place, but for changes of the clocks.
 const KEEP_ORDER: [(usize, &str); 2] = [
@@ -43,6 +43,7 @@ impl Formula {
             let expression =
                 rewrite(expression, &mut |node| ((*node).type_ == NodeTag::T_Var).then_some(bucket.cast()));
             pg_sys::fix_opfuncids(expression);
+            pg_sys::convert_saop_to_hashed_saop(expression);
             let shape = pg_sys::ExecTypeFromExprList(list_of([bucket]));
             let context = pg_sys::CreateStandaloneExprContext();
             let slot = pg_sys::MakeSingleTupleTableSlot(shape, &pg_sys::TTSOpsVirtual);
@@ -52,6 +53,7 @@ impl Formula {
     }
 
     fn at(&self, bucket: i64) -> Option<Datum> {
+        pgrx::check_for_interrupts!();
         // SAFETY: the slot has one column, a timestamptz.
         unsafe {
             pg_sys::MemoryContextReset((*self.context).ecxt_per_tuple_memory);
@@ -61,76 +63,77 @@ impl Formula {
     }
 }
 
-/// Whether an expression of the bucket never falls as that rises, unless the clocks are set back.
-unsafe fn keeps_order(expression: *mut Node) -> bool {
+/// Where an expression of the bucket may fall as that rises, if it does only when clocks are set back.
+unsafe fn falls(expression: *mut Node) -> Option<Falls> {
     // SAFETY: each node is read as its tag says, and each constant as its type does.
     unsafe {
         let (function, arguments) = match (*expression).type_ {
-            NodeTag::T_Var => return true,
+            NodeTag::T_Var => return Some(Falls::Never),
             NodeTag::T_FuncExpr => expression.cast::<pg_sys::FuncExpr>().as_ref().map(|it| (it.funcid, it.args)),
             NodeTag::T_OpExpr => {
                 expression.cast::<pg_sys::OpExpr>().as_ref().map(|it| (pg_sys::get_opcode(it.opno), it.args))
             }
             _ => None,
-        }
-        .unwrap_or_default();
-        let Some(row) = cached::<pg_sys::FormData_pg_proc>(function).filter(|_| is_built_in(function)) else {
-            return false;
-        };
-        let name = string(row.proname.data.as_ptr());
-        let Some(&(place, _)) = KEEP_ORDER.iter().find(|(_, names)| names.split(' ').any(|it| it == name)) else {
-            return false;
-        };
-        let is_field = name == "extract" || name == "date_part";
-        let fits = |(at, &argument): (usize, &*mut Node)| match downcast::<pg_sys::Const>(argument, NodeTag::T_Const) {
-            None => {
-                let times = [pg_sys::DATEOID, pg_sys::TIMESTAMPOID, pg_sys::TIMESTAMPTZOID];
-                at == place && times.contains(&pg_sys::exprType(argument)) && keeps_order(argument)
-            }
-            Some(value) if value.constisnull => false,
-            // Adding a month takes the last days of a long one to the same day.
-            Some(value) if value.consttype == pg_sys::INTERVALOID => {
-                (*value.constvalue.cast_mut_ptr::<pg_sys::Interval>()).month == 0
-            }
-            Some(value) if is_field => {
-                let field = text::spell(value.consttype, value.constvalue).to_lowercase();
-                ["epoch", "year", "isoyear"].contains(&field.as_str())
-            }
-            Some(_) => true,
-        };
-        pointers::<Node>(arguments).iter().enumerate().all(fits)
+        }?;
+        let name = string(
+            cached::<pg_sys::FormData_pg_proc>(function).filter(|_| is_built_in(function))?.proname.data.as_ptr(),
+        );
+        let &(place, _) = KEEP_ORDER.iter().find(|(_, names)| names.split(' ').any(|it| it == name))?;
+        let of_argument =
+            |(at, &argument): (usize, &*mut Node)| match downcast::<pg_sys::Const>(argument, NodeTag::T_Const) {
+                None => {
+                    let times = [pg_sys::DATEOID, pg_sys::TIMESTAMPOID, pg_sys::TIMESTAMPTZOID];
+                    falls(argument).filter(|_| at == place && times.contains(&pg_sys::exprType(argument)))
+                }
+                Some(value) if value.constisnull => None,
+                Some(value) if value.consttype == pg_sys::INTERVALOID => {
+                    let step = *value.constvalue.cast_mut_ptr::<pg_sys::Interval>();
+                    let is_aligned = step.time % QUARTER_HOUR == 0 && name != "date_bin";
+                    // Adding a month takes the last days of a long one to the same day.
+                    (step.month == 0).then_some(if is_aligned { Falls::OnTheQuarter } else { Falls::Anywhere })
+                }
+                Some(value) if name == "extract" || name == "date_part" => {
+                    let field = text::spell(value.consttype, value.constvalue).to_lowercase();
+                    ["epoch", "year", "isoyear"].contains(&field.as_str()).then_some(Falls::OnTheQuarter)
+                }
+                Some(value) => {
+                    Some(if value.consttype == pg_sys::TEXTOID { Falls::OnTheQuarter } else { Falls::Anywhere })
+                }
+            };
+        let arguments = pointers::<Node>(arguments).iter().enumerate().map(of_argument);
+        arguments.into_iter().try_fold(Falls::OnTheQuarter, |most, falls| Some(most.max(falls?)))
     }
 }
 
-/// The buckets that pass a comparison of something that keeps their order.
-unsafe fn compared(comparison: &Comparison, grid: Grid) -> Option<Times> {
-    // SAFETY: the family's function compares the types of the operator's two sides.
-    unsafe {
-        let Comparison { subject, ref values, passes, compare, value_type, .. } = *comparison;
-        let is_bucket = (*subject).type_ == NodeTag::T_Var;
-        if !keeps_order(subject) || values.len() > MAX_LISTED && !is_bucket {
-            return None;
-        }
-        let is_plain = is_bucket && value_type == pg_sys::TIMESTAMPTZOID;
-        let formula = (!is_plain).then(|| Formula::new(subject));
-        let mut function = pg_sys::FmgrInfo::default();
-        pg_sys::fmgr_info(compare, &mut function);
-        let mut passing = |value: Datum| {
-            let Some(formula) = &formula else {
-                let moment = value.value() as i64;
-                let sides =
-                    [ALL_TIME.start..moment, moment..moment.saturating_add(1), moment.saturating_add(1)..ALL_TIME.end];
-                return grid.starting_in(&sides.into_iter().zip(passes).filter(|it| it.1).map(|it| it.0).collect());
-            };
-            let order = |bucket| {
-                let ours = formula.at(bucket).expect("these functions give no NULL");
-                (pg_sys::FunctionCall2Coll(&mut function, Oid::INVALID, ours, value).value() as i32).cmp(&0)
-            };
-            grid.where_ordered(order, |order: Ordering| passes[(order as i8 + 1) as usize])
-        };
-        let found: Vec<_> = values.iter().map(|&value| passing(value)).collect();
-        Some(found.iter().collect())
+/// The buckets that pass a comparison of the bucket itself with moments.
+fn compared_plainly(comparison: &Comparison, grid: Grid) -> Times {
+    let passing = comparison.values.iter().flat_map(|value| {
+        let (moment, next) = (value.value() as i64, (value.value() as i64).saturating_add(1));
+        [ALL_TIME.start..moment, moment..next, next..ALL_TIME.end].into_iter().zip(comparison.passes)
+    });
+    grid.starting_in(&passing.filter(|&(_, passes)| passes).map(|(side, _)| side).collect())
+}
+
+/// As `bounds`, for a comparison of something that keeps the order of the buckets.
+unsafe fn compared(comparison: &Comparison, grid: Grid) -> Option<(Times, bool)> {
+    let Comparison { subject, ref values, passes, operator, .. } = *comparison;
+    // SAFETY: the subject is an expression of the bucket.
+    let (falls, formula) = unsafe { (falls(subject)?, Formula::new(subject)) };
+    let mut order = comparison.order_from(operator.oprleft);
+    let mut passing = |value: Datum, passes| {
+        grid.where_ordered(falls, |bucket| order(formula.at(bucket).expect("these give no NULL"), value), passes)
+    };
+    if values.len() <= MAX_LISTED || falls == Falls::Never && passes == [false, true, false] {
+        let found: Vec<_> = values.iter().map(|&value| passing(value, passes)).collect();
+        return Some((found.iter().collect(), true));
     }
+    let mut order = comparison.order_from(operator.oprright);
+    let (least, most) =
+        (*values.iter().min_by(|a, b| order(**a, **b))?, *values.iter().max_by(|a, b| order(**a, **b))?);
+    Some(match passes {
+        [false, true, false] => (&passing(least, [false, true, true]) & &passing(most, [true, true, false]), false),
+        _ => (&passing(least, passes) | &passing(most, passes), true),
+    })
 }
 
 /// Times that hold every bucket that passes a condition, and whether they hold no other.
@@ -139,20 +142,27 @@ unsafe fn bounds(condition: *mut Node, bucket: i16, grid: Grid) -> (Times, bool)
     unsafe {
         let logic = downcast::<pg_sys::BoolExpr>(condition, NodeTag::T_BoolExpr);
         if let Some(logic) = logic.filter(|logic| logic.boolop != BoolExprType::NOT_EXPR) {
-            let parts = pointers::<Node>(logic.args).iter().map(|&part| bounds(part, bucket, grid));
-            let join = |a: &Times, b: &Times| if logic.boolop == BoolExprType::AND_EXPR { a & b } else { a | b };
-            return parts.reduce(|a, b| (join(&a.0, &b.0), a.1 && b.1)).expect("it has arguments");
+            let parts: Vec<_> = pointers::<Node>(logic.args).iter().map(|&part| bounds(part, bucket, grid)).collect();
+            let times = parts.iter().map(|(times, _)| times);
+            let is_and = logic.boolop == BoolExprType::AND_EXPR;
+            let times = if is_and { times.fold(Times::all(), |all, one| &all & one) } else { times.collect() };
+            return (times, parts.iter().all(|&(_, is_exact)| is_exact));
         } else if let Some(constant) = downcast::<pg_sys::Const>(condition, NodeTag::T_Const) {
             let passes = !constant.constisnull && constant.constvalue.value() != 0;
             return (if passes { Times::all() } else { Times::default() }, true);
         }
-        let comparison = Comparison::of(condition).filter(|_| columns_in(condition) == [bucket]);
-        let found = comparison.and_then(|comparison| {
+        let whole = Comparison::of(condition);
+        let is_whole = whole.is_some();
+        let found = whole.or_else(|| Comparison::of_first_columns(condition)).and_then(|comparison| {
             let is_plain =
                 (*comparison.subject).type_ == NodeTag::T_Var && comparison.value_type == pg_sys::TIMESTAMPTZOID;
-            if is_plain { compared(&comparison, grid) } else { tried(|| compared(&comparison, grid)).flatten() }
+            match columns_in(comparison.subject) == [bucket] {
+                true if is_plain => Some((compared_plainly(&comparison, grid), true)),
+                true => tried(|| compared(&comparison, grid)).flatten(),
+                false => None,
+            }
         });
-        found.map_or((Times::all(), false), |times| (times, true))
+        found.map_or((Times::all(), false), |(times, is_exact)| (times, is_exact && is_whole))
     }
 }
 

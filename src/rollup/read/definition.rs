@@ -75,9 +75,17 @@ fn dimension(level: Option<Oid>, row: Tuple) -> Dimension {
         let id =
             level.map_or(Oid::INVALID, |level| pg_sys::get_atttype(level, pg_sys::get_attnum(level, column.as_ptr())));
         let Some(value) = known(id) else { return Dimension { name, has_formula, ..Dimension::default() } };
-        let described = &*pg_sys::lookup_type_cache(id, pg_sys::TYPECACHE_EQ_OPR as i32);
+        let described = &*pg_sys::lookup_type_cache(id, (pg_sys::TYPECACHE_EQ_OPR | pg_sys::TYPECACHE_GT_OPR) as i32);
         let (list, equals) = (known(pg_sys::get_array_type(id)), operator_sql(described.eq_opr));
-        Dimension { name, has_formula, value, list, equals, can_be_wide: described.typlen < 0 }
+        Dimension {
+            name,
+            has_formula,
+            value,
+            list,
+            equals,
+            follows: operator_sql(described.gt_opr),
+            can_be_wide: described.typlen < 0,
+        }
     }
 }
 
@@ -203,7 +211,7 @@ impl Definition {
     pub fn part(&self, name: &str) -> Oid {
         stored_relation(self.rollup.id.into(), name).unwrap_or_else(|| {
             Refusal::new(ERRCODE_UNDEFINED_TABLE, format!("rollup \"{}\" has lost one of its parts", self.name))
-                .hint("See problem in sketch.rollups.")
+                .hint("Unless it has just been dropped, see problem in sketch.rollups.")
                 .raise()
         })
     }

@@ -4,7 +4,6 @@ use super::definition::Definition;
 use crate::pg::attempt::shielded;
 use crate::pg::error::{Raised, Refusal};
 use crate::pg::json::Json;
-use crate::pg::names::type_name;
 use crate::pg::spi;
 use crate::pg::text::{parse, spell};
 use crate::rollup::roles;
@@ -74,7 +73,8 @@ impl Definition {
         if [ERRCODE_LOCK_NOT_AVAILABLE as i32, ERRCODE_QUERY_CANCELED as i32].contains(&error.code()) {
             error.raise();
         }
-        let (rollup, of_type) = (&self.name, type_name(dimension.value.id.into()));
+        // SAFETY: a regtype is an OID.
+        let (rollup, of_type) = (&self.name, unsafe { spell(pg_sys::REGTYPEOID, dimension.value.id.into()) });
         // SAFETY: a catalog look-up by value.
         let is_array = unsafe { pg_sys::get_element_type(dimension.value.id.into()) } != Oid::INVALID;
         let message =

@@ -7,12 +7,13 @@ use crate::pg::spi::Row;
 use crate::rollup::zone;
 use pgrx::pg_sys;
 use sketch_core::Result;
-use sketch_core::plan::{BY_TENANT, BY_TIME, Exception, Label, Notes, Question, Times, Writer};
+use sketch_core::plan::{BY_TENANT, BY_TIME, Condition, Exception, Label, Notes, Question, TENANT, Times, Writer};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// A bucket with more notes than this for the tenants of a question counts as noted for them all.
-const MAX_NOTES_A_BUCKET: usize = 64;
+/// A bucket with notes for more tenants than this counts as noted for all, unless the question lists a few.
+const MAX_TENANTS_A_BUCKET: usize = 64;
+const FEW_TENANTS: usize = 8;
 
 impl Definition {
     fn open(&self, part: &str) -> Relation {
@@ -72,59 +73,87 @@ fn one_a_bucket(name: &str, writer: &Writer, range: &Range<i64>, condition: &str
     let (table, ends) = (writer.rollup.store("tenant_notes"), writer.moment(range.end));
     let first = |bound: &str| {
         format!(
-            "(SELECT starts, ends FROM {table} {BY_TIME} WHERE starts {bound} AND starts < {ends}{condition} \
-              ORDER BY starts LIMIT 1)"
+            "(SELECT * FROM {table} {BY_TIME} WHERE starts {bound} AND starts < {ends} AND {condition} \
+             ORDER BY starts LIMIT 1)"
         )
     };
     let (start, next) = (first(&format!(">= {}", writer.moment(range.start))), first("> last.starts"));
-    format!("{name} AS ({start} UNION ALL SELECT next.* FROM {name} last, LATERAL {next} next)")
+    format!(
+        "(WITH RECURSIVE found AS ({start} UNION ALL SELECT next.* FROM found last, LATERAL {next} next) \
+         TABLE found) {name}"
+    )
+}
+
+/// Queries for one note of each bucket and tenant that may pass some conditions, or for one that stands for all.
+fn tenants_sql(writer: &Writer, range: &Range<i64>, conditions: &[&Condition]) -> Vec<String> {
+    let columns = "0, 0, starts, ends";
+    let few = conditions.iter().find_map(|condition| match condition {
+        Condition::Among(_, tenants) if tenants.len() <= FEW_TENANTS => Some(tenants),
+        _ => None,
+    });
+    let wanted = writer.conditions(conditions.iter().copied());
+    if let Some(tenants) = few {
+        let notes =
+            |tenant: &Label| one_a_bucket("own", writer, range, &writer.among(TENANT, std::slice::from_ref(tenant)));
+        let tenants = tenants.iter().filter(|tenant| tenant.is_some());
+        return tenants
+            .map(|it| format!("SELECT d1, false, {columns} FROM {} WHERE true{wanted}", notes(it)))
+            .collect();
+    }
+    let first = |condition: &str| {
+        let table = writer.rollup.store("tenant_notes");
+        format!(
+            "(SELECT d1 FROM {table} {BY_TIME} WHERE starts = last.starts AND {condition} ORDER BY d1 LIMIT 1) next"
+        )
+    };
+    vec![format!(
+        "(WITH RECURSIVE each AS (
+            SELECT next.d1, starts, ends, 1 AS place FROM {}, LATERAL {}
+            UNION ALL SELECT next.d1, starts, ends, place + 1 FROM each last, LATERAL {}
+            WHERE place <= {MAX_TENANTS_A_BUCKET})
+          SELECT d1, place > {MAX_TENANTS_A_BUCKET}, {columns} FROM each
+          WHERE place > {MAX_TENANTS_A_BUCKET} OR true{wanted})",
+        one_a_bucket("last", writer, range, "d1 IS DISTINCT FROM NULL"),
+        first("d1 IS DISTINCT FROM NULL"),
+        first(&format!("d1 {} last.d1", writer.rollup.dimension(TENANT).follows))
+    )]
 }
 
 /// A query for the noted buckets, if `are_noted`, and for the buckets of some levels that overflow.
 fn exceptions_sql(
     writer: &Writer,
-    question: &Question,
+    conditions: &[&Condition],
     range: &Range<i64>,
     are_noted: bool,
     levels: &[usize],
 ) -> String {
     let rollup = writer.rollup;
-    let columns = "NULL::text AS tenant, true AS is_for_all, 0 AS level, 0 AS blamed, starts, ends";
-    if rollup.dimensions.is_empty() {
-        return format!(
-            "WITH RECURSIVE {} SELECT {columns} FROM everyone",
-            one_a_bucket("everyone", writer, range, "")
-        );
-    }
-    let wanted = writer.conditions(question.conditions.iter().filter(|condition| condition.is_on_tenant()));
-    let noted = format!(" AND d1 IS DISTINCT FROM NULL{wanted}{}", if are_noted { "" } else { " AND false" });
-    let overflows = levels.iter().map(|&level| {
+    let for_all = if rollup.dimensions.is_empty() { "true" } else { "d1 IS NOT DISTINCT FROM NULL" };
+    let everyone = format!(
+        "SELECT NULL::text AS tenant, true AS is_for_all, 0 AS level, 0 AS blamed, starts, ends \
+         FROM {} WHERE {are_noted}",
+        one_a_bucket("everyone", writer, range, for_all)
+    );
+    let mut found =
+        if are_noted && !rollup.dimensions.is_empty() { tenants_sql(writer, range, conditions) } else { Vec::new() };
+    found.extend(levels.iter().map(|&level| {
         format!(
-            " UNION ALL SELECT d1, false, {level}, overflow, bucket, bucket FROM {} {BY_TENANT} \
-              WHERE overflow IS NOT NULL AND {}{wanted}",
+            "SELECT d1, false, {level}, overflow, bucket, bucket FROM {} {BY_TENANT} \
+             WHERE overflow IS NOT NULL AND {}{}",
             rollup.store(&format!("level_{level}")),
-            writer.in_times("bucket", &range.clone().into())
+            writer.in_times("bucket", &range.clone().into()),
+            writer.conditions(conditions.iter().copied())
         )
-    });
+    }));
+    if found.is_empty() {
+        return everyone;
+    }
     // Tenants that are equal get one spelling.
     format!(
-        "WITH RECURSIVE {}, {}
-         SELECT {columns} FROM everyone
+        "{everyone}
          UNION ALL SELECT first_value(CASE WHEN num_nulls(d1) = 0 THEN concat(d1) END) OVER (PARTITION BY d1),
-                          is_for_all, level, blamed, starts, ends
-         FROM (SELECT d1, notes > {MAX_NOTES_A_BUCKET}, 0, 0, starts, ends FROM several, LATERAL (
-                 SELECT d1, count(*) OVER () FROM (
-                   SELECT d1 FROM {} {BY_TIME} WHERE starts = several.starts{noted} LIMIT {MAX_NOTES_A_BUCKET} + 1) few
-               ) sample(d1, notes){}) found(d1, is_for_all, level, blamed, starts, ends)",
-        one_a_bucket(
-            "everyone",
-            writer,
-            range,
-            if are_noted { " AND d1 IS NOT DISTINCT FROM NULL" } else { " AND false" }
-        ),
-        one_a_bucket("several", writer, range, &noted),
-        rollup.store("tenant_notes"),
-        overflows.collect::<String>()
+           is_for_all, level, blamed, starts, ends FROM ({}) found(d1, is_for_all, level, blamed, starts, ends)",
+        found.join(" UNION ALL ")
     )
 }
 
@@ -159,7 +188,12 @@ impl Reading {
         let mut found = BTreeMap::<Label, (usize, BTreeMap<usize, Vec<Range<i64>>>)>::new();
         if are_noted || overflows {
             let writer = Writer::reusable(rollup, &question.conditions);
-            let text = exceptions_sql(&writer, question, &range, are_noted, &levels);
+            // A pattern must not be tried on the name of a hidden tenant, which an error or a notice would give away.
+            let is_safe = |it: &&Condition| {
+                it.is_on_tenant() && (self.sees_whole_tenants() || matches!(it, Condition::Among(..)))
+            };
+            let conditions: Vec<_> = question.conditions.iter().filter(is_safe).collect();
+            let text = exceptions_sql(&writer, &conditions, &range, are_noted, &levels);
             self.select(writer.finish(text), |row: Row| {
                 let row = row.tuple();
                 let (level, starts) = (row.field::<i32>(c"level") as usize, row.field(c"starts"));

@@ -56,7 +56,10 @@ impl Definition {
                 "Raw rows before {horizon} have expired, \
                  and the buckets that are kept do not fit the range."
             ))
-            .hint("Behind the horizon, ask for whole buckets of a level that is kept, or widen with snap => true.")
+            .hint(
+                "Behind the horizon, ask for whole buckets of a level that is kept there. snap => true widens a range \
+                 to those, but not the step of a series.",
+            )
         })
         .raise()
     }
@@ -65,7 +68,7 @@ impl Definition {
     pub fn refuse_hole(&self, level: usize, reached: &Times) -> ! {
         self.enter(|| {
             let (holes, level) = (self.rollup.holes(level), &self.rollup.level(level).name);
-            let hole = holes.parts().iter().rfind(|hole| hole.start < reached.hull().end).expect("one is reached");
+            let hole = reached.parts().last().expect("one is reached");
             let [starts, ends, whole] = [hole.start, hole.end, holes.hull().end].map(shown);
             Refusal::new(
                 ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
@@ -106,6 +109,13 @@ impl Reading {
     /// Whether some rows are hidden from the caller.
     pub fn is_confined(&self) -> bool {
         self.grant.as_ref().is_some_and(|grant| !grant.filter.is_empty() || grant.hidden.min_size.is_some())
+    }
+
+    /// Whether the caller may know of every group of each tenant that passes its grant.
+    pub(super) fn sees_whole_tenants(&self) -> bool {
+        let is_whole =
+            |grant: &Grant| grant.hidden.min_size.is_none() && grant.filter.iter().all(plan::Condition::is_on_tenant);
+        self.grant.as_ref().is_none_or(is_whole)
     }
 
     /// The question with the filter of the caller's grant, and with the measures that tell whether a group is hidden.
