@@ -1,9 +1,12 @@
 //! The planner of reads, held against a model that looks at one quarter of an hour at a time.
 
 use fastrand::Rng;
-use sketch_core::calendar::{ALL_TIME, MICROSECONDS, Stretch, Width, Zone, spelled};
-use sketch_core::plan::{Exception, Level, Notes, Plan, Question, Refusal, Rollup, Series, Store, Tenants, Times};
+use sketch_core::calendar::{ALL_TIME, MICROSECONDS, Stretch, Unit, WeekStart, Width, Zone, spelled};
+use sketch_core::plan::{
+    Calendar, Exception, Grid, Level, Notes, Plan, Question, Refusal, Rollup, Series, Store, Tenants, Times,
+};
 use std::ops::Range;
+use std::rc::Rc;
 
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;
@@ -27,6 +30,28 @@ impl Zone for Shifting {
     }
 }
 
+/// `Shifting`, but some quarters of an hour ahead, and with weeks of its own.
+struct Elsewhere(i64, WeekStart);
+
+impl Zone for Elsewhere {
+    fn stretch_at(&self, moment: i64) -> Stretch {
+        let Stretch { offset, until } = Shifting.stretch_at(moment);
+        Stretch { offset: offset + self.0 * HOUR / 4, until }
+    }
+
+    fn week_start(&self) -> WeekStart {
+        self.1
+    }
+}
+
+fn calendar(rng: &mut Rng) -> Rc<Calendar> {
+    let week_start = WeekStart::named(["Monday", "SUNDAY", "wed"][rng.usize(..3)]).unwrap();
+    Rc::new(Calendar {
+        name: "Elsewhere".into(),
+        zone: Box::new(Elsewhere([0, 1, 24, -36][rng.usize(..4)], week_start)),
+    })
+}
+
 fn moments() -> impl Iterator<Item = i64> {
     (0..QUARTERS).map(|quarter| quarter * QUARTER)
 }
@@ -48,6 +73,7 @@ fn rollup(rng: &mut Rng) -> Rollup {
         zone: Box::new(Shifting),
         zone_name: "Shifting".into(),
         has_wall_clock_times: false,
+        time_unit: None,
         horizon: ALL_TIME.start,
         watermark: 0,
         levels: Vec::new(),
@@ -104,9 +130,12 @@ fn a_plan_reads_each_time_of_each_tenant_once_and_from_where_it_is_right() {
         let rollup = rollup(&mut rng);
         let (notes, width) = (notes(&mut rng, &rollup), rng.bool().then(|| WIDTHS[rng.usize(..WIDTHS.len())]));
         let asked = times(&mut rng, 3);
+        let calendar = (width.is_some() && rng.u8(..4) == 0).then(|| calendar(&mut rng));
+        let grid = width.map(|width| Grid { width, zone: &**calendar.as_ref().map_or(&rollup.zone, |it| &it.zone) });
         let question = Question {
-            times: width.map_or(asked.clone(), |it| rollup.grid(it).around(&asked)),
+            times: grid.map_or(asked.clone(), |it| it.around(&asked)),
             width,
+            calendar: calendar.clone(),
             ..Question::default()
         };
         let mut plan = match Plan::new(&rollup, &notes, &question) {
@@ -140,7 +169,11 @@ fn a_plan_reads_each_time_of_each_tenant_once_and_from_where_it_is_right() {
                     !piece.times.overlaps(&wrong.collect()) && (&piece.times - &rollup.level(level).kept).is_empty()
                 );
                 assert_eq!(rollup.grid_of(level).within(&piece.times), piece.times);
-                assert!(width.is_none_or(|width| rollup.level(level).width.divides(width)));
+                assert!(question.own_width().is_none_or(|width| rollup.level(level).width.divides(width)));
+                if let Some(grid) = grid.filter(|_| calendar.is_some()) {
+                    let mut read = piece.times.parts().iter().flat_map(|it| rollup.grid_of(level).buckets(it.clone()));
+                    assert!(read.all(|stored| stored.end <= grid.bucket(stored.start).end));
+                }
                 assert!(piece.store == Store::Level(level) || piece.tenants == Tenants::All);
             }
         }
@@ -156,7 +189,7 @@ fn a_snapped_range_can_be_answered_and_a_hole_cannot() {
         let can_answer =
             |times: &Times, width| rollup.cover(times, &rollup.levels_dividing(width), |_| &none).is_some();
         let asked = Times::from(range(&mut rng));
-        let snapped = rollup.snapped(asked.clone(), None);
+        let snapped = rollup.snapped(&Question { times: asked.clone(), ..Question::default() });
         assert!((&asked - &snapped).is_empty());
         assert_eq!(snapped != asked, !can_answer(&asked, None) && can_answer(&snapped, None));
         let is_mended_by = |level| can_answer(&rollup.grid_of(level).around(&asked), None);
@@ -170,6 +203,52 @@ fn a_snapped_range_can_be_answered_and_a_hole_cannot() {
         }
     }
     assert!(widened > 50);
+}
+
+#[test]
+fn in_another_calendar_the_source_gives_only_what_no_stored_bucket_fits() {
+    let (mut rng, mut seen) = (Rng::with_seed(6), [0; 4]);
+    for _ in 0..1000 {
+        let (mut rollup, calendar, width) = (rollup(&mut rng), calendar(&mut rng), WIDTHS[rng.usize(..5)]);
+        rollup.levels.iter_mut().for_each(|level| level.kept = Times::all());
+        let (grid, hours) = (Grid { width, zone: &*calendar.zone }, rollup.grid_of(1));
+        let (times, calendar) = (range(&mut rng).into(), Some(calendar.clone()));
+        let mut question = Question { times, width: Some(width), calendar, ..Question::default() };
+        question.times = rollup.snapped(&question);
+        let fitting = hours.buckets(question.times.hull()).filter(|hour| hour.end <= grid.bucket(hour.start).end);
+        let rest = &question.times - &hours.within(&(&question.times & &fitting.collect()));
+        match Plan::new(&rollup, &Notes::default(), &question) {
+            Ok(plan) => {
+                let raw = plan.pieces.iter().filter(|piece| piece.store == Store::Source);
+                assert_eq!(raw.map(|piece| &piece.times).collect::<Times>(), rest);
+                seen[usize::from(question.times.overlaps(&rollup.expired()))] += 1;
+                seen[2] += usize::from(plan.pieces.iter().any(|piece| matches!(piece.store, Store::Level(2..))));
+            }
+            Err(refusal) => {
+                assert!(rest.overlaps(&rollup.expired()) && refusal == Refusal::Misfit);
+                seen[3] += 1;
+            }
+        }
+    }
+    assert!(seen.iter().all(|&count| count >= 20), "{seen:?}");
+}
+
+#[test]
+fn the_counts_of_a_range_are_those_whose_moments_are_in_it() {
+    for unit in [1, 1000, MICROSECONDS].map(Unit) {
+        let ends = [unit.counts(&ALL_TIME).unwrap().0, unit.counts(&ALL_TIME).unwrap().1, 0, i64::MIN, i64::MAX];
+        let counts: Vec<_> = ends.iter().flat_map(|end| [-1, 0, 1].map(|step| end.saturating_add(step))).collect();
+        let moments = counts.iter().filter_map(|&count| unit.moment(count)).flat_map(|it| [it - 1, it, it + 1]);
+        let edges: Vec<_> = moments.chain([ALL_TIME.start, ALL_TIME.end]).collect();
+        for range in edges.iter().flat_map(|&start| edges.iter().map(move |&end| start..end)) {
+            for &count in &counts {
+                assert_eq!(
+                    unit.counts(&range).is_some_and(|(first, last)| (first..=last).contains(&count)),
+                    unit.moment(count).is_some_and(|moment| range.contains(&moment))
+                );
+            }
+        }
+    }
 }
 
 #[test]
@@ -194,7 +273,7 @@ fn a_series_has_each_step_once_and_reads_its_first_window() {
     let lookbacks = [None, Some(Width::Seconds(5400)), Some(Width::Seconds(3 * DAY)), Some(Width::Months(2))];
     for _ in 0..200 {
         let (asked, step, lookback) = (range(&mut rng), WIDTHS[rng.usize(..5)], lookbacks[rng.usize(..4)]);
-        let series = Series::new(&rollup, asked.clone(), step, lookback);
+        let series = Series::new(&Shifting, asked.clone(), step, lookback);
         let steps: Vec<_> = rollup.grid(step).buckets(asked.clone()).collect();
         assert!(series.grains().filter_map(|(_, step)| step).eq(steps.iter().map(|step| step.start)));
         assert!(series.grain.width.divides(step) && lookback.is_none_or(|it| series.grain.width.divides(it)));

@@ -72,11 +72,11 @@ BEGIN
       RAISE invalid_parameter_value USING
         MESSAGE = format('%s does not start a bucket of %s in rollup "%s": it is %s in time zone %s', bound,
                          sketch_internal.width_name(width), r.name, sketch_internal.wall_clock(bound, r.time_zone),
-                           r.time_zone),
+                           sketch_internal.zone_of(r.time_zone)),
         HINT = format('Write the zone into each bound, as in ''%s %s''. '
                       'To certify other bounds on purpose, pass the level that they fit.',
                       sketch_internal.wall_clock(sketch.bucket_start(bound, width, r.time_zone), r.time_zone),
-                        r.time_zone);
+                        sketch_internal.zone_of(r.time_zone));
     END IF;
   END LOOP;
   IF ends > r.watermark THEN

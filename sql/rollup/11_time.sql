@@ -18,6 +18,27 @@ CREATE OR REPLACE FUNCTION sketch_store.instant(wall_clock date, time_zone text)
 COMMENT ON FUNCTION sketch_store.instant(date, text) IS
   'the moment at which the clocks of a zone show midnight on a date';
 
+CREATE OR REPLACE FUNCTION sketch_store.epoch_instant(count bigint, microseconds_each integer) RETURNS timestamptz
+  IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_epoch_instant';
+COMMENT ON FUNCTION sketch_store.epoch_instant IS 'the moment so many units after 1970 began, or NULL if out of range';
+
+CREATE OR REPLACE FUNCTION sketch_internal.is_wall_clock(time_type regtype) RETURNS boolean IMMUTABLE LANGUAGE sql
+  RETURN time_type IN ('timestamp'::regtype, 'date'::regtype);
+COMMENT ON FUNCTION sketch_internal.is_wall_clock IS 'whether the moment of a time column''s value depends on the zone';
+
+CREATE OR REPLACE FUNCTION sketch_internal.calendar(zone text, week_start text) RETURNS text
+  IMMUTABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_calendar';
+COMMENT ON FUNCTION sketch_internal.calendar IS
+  'a name, such as sunday,UTC, that serves as any time_zone here; with weeks from Monday it is the zone''s';
+
+CREATE OR REPLACE FUNCTION sketch_internal.zone_of(calendar text) RETURNS text IMMUTABLE LANGUAGE sql
+  RETURN split_part(calendar, ',', -1);
+COMMENT ON FUNCTION sketch_internal.zone_of IS 'the time zone of a calendar';
+
+CREATE OR REPLACE FUNCTION sketch_internal.week_start_of(calendar text) RETURNS text IMMUTABLE LANGUAGE sql
+  RETURN split_part('monday,' || calendar, ',', -2);
+COMMENT ON FUNCTION sketch_internal.week_start_of IS 'the day on which the weeks of a calendar start';
+
 CREATE OR REPLACE FUNCTION sketch_internal.wall_clock(moment timestamptz, time_zone text) RETURNS timestamp
   IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_wall_clock';
 COMMENT ON FUNCTION sketch_internal.wall_clock IS 'what the clocks of a zone show at a moment';

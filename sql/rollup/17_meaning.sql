@@ -120,7 +120,7 @@ BEGIN
   -- Rows that give their time by the wall clock have moved with it, and so expired rows can lie ahead of the horizon.
   RETURN behind + sketch_internal.span(r.horizon, (
     SELECT becomes FROM sketch_internal.same_wall_clock(r, stretches, ARRAY[r.horizon])
-    WHERE r.time_type <> 'timestamptz'::regtype));
+    WHERE sketch_internal.is_wall_clock(r.time_type)));
 END $$;
 COMMENT ON FUNCTION sketch_internal.misplaced IS
   'the expired times whose buckets were cut under other rules of the zone; nothing may read or write those';
@@ -193,7 +193,8 @@ CREATE OR REPLACE FUNCTION sketch_internal.changed_meaning(r sketch_internal.rol
   STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN nullif(concat_ws(' and ', sketch_internal.redefined_since_history(r), CASE
-           WHEN NOT isempty(sketch_internal.misplaced(r)) THEN 'the rules of time zone ' || r.time_zone END), '')
+           WHEN NOT isempty(sketch_internal.misplaced(r))
+             THEN 'the rules of time zone ' || sketch_internal.zone_of(r.time_zone) END), '')
          || format(' changed after the rows before %s were counted', r.horizon);
 END $$;
 COMMENT ON FUNCTION sketch_internal.changed_meaning IS 'why the history of a rollup cannot be trusted, or NULL';

@@ -9,7 +9,8 @@ COMMENT ON FUNCTION sketch.count_distinct IS
 
 CREATE OR REPLACE FUNCTION sketch.series(
   rollup text, column_name text, starts timestamptz, ends timestamptz, step interval DEFAULT '1 day',
-  lookback interval DEFAULT NULL, group_by text[] DEFAULT '{}', filter jsonb DEFAULT NULL, snap boolean DEFAULT false
+  lookback interval DEFAULT NULL, group_by text[] DEFAULT '{}', filter jsonb DEFAULT NULL, snap boolean DEFAULT false,
+  time_zone text DEFAULT NULL, week_start text DEFAULT NULL
 ) RETURNS TABLE (bucket timestamptz, dimensions jsonb, estimate bigint)
   STABLE COST 100 LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_series';
 COMMENT ON FUNCTION sketch.series IS

@@ -48,7 +48,7 @@ BEGIN
   PERFORM sketch_internal.set_definitions(r, is_history, present)
   FROM sketch_internal.definitions(r) present, unnest('{t,f}'::boolean[]) is_history
   WHERE present <> '{}' AND sketch_internal.meaning_of(r, 'definitions', is_history) IS NULL;
-  IF r.time_zone <> 'UTC' THEN
+  IF sketch_internal.zone_of(r.time_zone) <> 'UTC' THEN
     INSERT INTO sketch_internal.meaning
     SELECT r.id, 'zone', is_history, sketch_internal.zone_hash(r.time_zone), sketch_internal.zone_stretches(r.time_zone)
     FROM unnest('{t,f}'::boolean[]) is_history ON CONFLICT DO NOTHING;
@@ -122,7 +122,7 @@ BEGIN
   UPDATE sketch_internal.meaning
   SET hash = sketch_internal.zone_hash(r.time_zone), detail = sketch_internal.zone_stretches(r.time_zone),
       slack = greatest(slack, (SELECT max(shift) FROM sketch_internal.zone_shifts(r, detail)
-                               WHERE r.time_type <> 'timestamptz'::regtype AND upper(times) > r.horizon))
+                               WHERE sketch_internal.is_wall_clock(r.time_type) AND upper(times) > r.horizon))
   WHERE (rollup_id, subject, is_history) = (r.id, 'zone', false) AND hash <> sketch_internal.zone_hash(r.time_zone);
   IF FOUND THEN
     PERFORM sketch_internal.request_rebuild(r, recut), sketch_internal.realign(r, tstzrange(

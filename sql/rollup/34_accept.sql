@@ -31,7 +31,8 @@ CREATE OR REPLACE FUNCTION sketch_internal.finest_level_fits(r sketch_internal.r
 DECLARE
   finest sketch_internal.level := sketch_internal.level_of(r, 1);
 BEGIN
-  RETURN r.time_type = 'timestamptz'::regtype AND r.horizon = sketch.bucket_start(r.horizon, finest.width, r.time_zone)
+  RETURN NOT sketch_internal.is_wall_clock(r.time_type)
+    AND r.horizon = sketch.bucket_start(r.horizon, finest.width, r.time_zone)
     AND NOT EXISTS (SELECT FROM sketch_internal.level WHERE rollup_id = r.id
                     AND NOT sketch_internal.buckets_around(ranges * kept, width, r.time_zone) <@ finest.kept)
     AND NOT EXISTS (SELECT FROM sketch_internal.hash_key
@@ -75,7 +76,7 @@ BEGIN
 
   -- The horizon moves with the buckets. Rows that do not, and that it passes, are then late rows.
   r.horizon := history_ends;
-  IF r.time_type = 'timestamptz'::regtype AND r.horizon <> was.horizon THEN
+  IF NOT sketch_internal.is_wall_clock(r.time_type) AND r.horizon <> was.horizon THEN
     r.horizon := sketch_internal.usable_horizon(r, was.horizon);
   END IF;
   passed := sketch_internal.span(was.horizon, r.horizon);
@@ -83,7 +84,7 @@ BEGIN
   WHERE id = r.id RETURNING * INTO r;
   PERFORM sketch_internal.execute_as(owner,
     format('UPDATE %s SET horizon = %L', sketch_internal.store(r, 'fence'), r.horizon)), sketch_internal.forget_notes();
-  IF r.time_type = 'timestamptz'::regtype AND NOT isempty(passed) THEN
+  IF NOT sketch_internal.is_wall_clock(r.time_type) AND NOT isempty(passed) THEN
     PERFORM sketch_internal.outwait_writers(sketch_internal.store(r, 'notes')::regclass, is_patient => true);
     PERFORM sketch_internal.read_source_once(r, format('WITH %s INSERT INTO %s SELECT * FROM %s WHERE %s',
       sketch_internal.discard_late_sql(r, passed), sketch_internal.store(r, 'late'),

@@ -14,9 +14,15 @@ CREATE OR REPLACE FUNCTION sketch_internal.capture_arguments(r sketch_internal.r
   RETURNS text[] STABLE LANGUAGE plpgsql AS $$
 DECLARE
   width interval := (sketch_internal.level_of(r, 1)).width;
+  zone text := sketch_internal.zone_of(r.time_zone);
 BEGIN
+  -- The library of 0.1.0 would ignore a write if there were a fifth argument, or if the time is an integer. So what it
+  -- cannot follow goes into the fourth, which it then quotes in an error as an unknown zone.
+  IF r.time_unit IS NOT NULL OR (zone <> r.time_zone AND sketch_internal.seconds_of(width) > 86400) THEN
+    zone := format('connect again to load the new pg_sketch,%s,%s', r.time_unit, r.time_zone);
+  END IF;
   RETURN ARRAY[r.id::text, sketch_internal.months_of(width)::text, sketch_internal.seconds_of(width)::bigint::text,
-               r.time_zone];
+               zone];
 END $$;
 COMMENT ON FUNCTION sketch_internal.capture_arguments IS 'the arguments of a rollup''s triggers';
 
@@ -114,8 +120,8 @@ BEGIN
   FOR c IN SELECT * FROM pg_class WHERE oid = ANY (relations::oid[]) AND relkind = 'r' LOOP
     IF EXISTS (SELECT FROM sketch_internal.query_as(c.relowner, format(
       'SELECT true FROM (SELECT %s FROM ONLY %s) times WHERE counted AND %s LIMIT 1',
-      sketch_internal.times_sql(r, (sketch_internal.time_column(r)).attname) || ' AS counted', c.oid::regclass,
-      sketch_internal.times_in_sql(r, sketch_internal.span(r.horizon, 'infinity'))
+      sketch_internal.times_sql(r, quote_ident((sketch_internal.time_column(r)).attname)) || ' AS counted',
+      c.oid::regclass, sketch_internal.times_in_sql(r, sketch_internal.span(r.horizon, 'infinity'))
     ), latest => true) counted(found boolean)) THEN
       RETURN c.oid;
     END IF;
@@ -147,6 +153,10 @@ COMMENT ON FUNCTION sketch_internal.release_table IS 'treats the rows of a table
 CREATE OR REPLACE FUNCTION sketch_internal.let_go(r sketch_internal.rollup, relations regclass[]) RETURNS void
   LANGUAGE plpgsql AS $$
 BEGIN
+  -- A connection with the library of 0.1.0 can add a table, but cannot even plan the next statement.
+  IF relations = '{}' THEN
+    RETURN;
+  END IF;
   PERFORM sketch_internal.release_table(c.oid, sketch_internal.capture_arguments(r))
   FROM pg_class c JOIN pg_am am ON am.oid = c.relam
   WHERE c.oid = ANY (relations::oid[]) AND c.relkind = 'r' AND am.amname = 'heap' AND r.horizon > '-infinity';

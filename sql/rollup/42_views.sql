@@ -16,7 +16,8 @@ COMMENT ON FUNCTION sketch_internal.public_name IS 'the qualified name of a new 
 CREATE OR REPLACE FUNCTION sketch_internal.column_comments(r sketch_internal.rollup, wants_sketches boolean)
   RETURNS text[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN format('the start of the bucket; for its date, use bucket AT TIME ZONE %L', r.time_zone)
+  RETURN format('the start of the bucket; for its date, use bucket AT TIME ZONE %L',
+                sketch_internal.zone_of(r.time_zone))
     || ARRAY(SELECT 'a dimension, to filter or group by' FROM sketch_internal.dimension WHERE rollup_id = r.id)
     || ARRAY(SELECT format(CASE
          WHEN kind = 'count' THEN 'the number of source rows; add it up with sum'

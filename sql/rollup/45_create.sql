@@ -45,6 +45,35 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.zone_name IS 'the proper spelling of a time zone, or an error';
 
+CREATE OR REPLACE FUNCTION sketch_internal.checked_time_unit(column_name name, type regtype, given text)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
+DECLARE
+  is_integer boolean := type = ANY ('{int2,int4,int8}'::regtype[]);
+  spelled text := lower(btrim(given));
+  unit text := CASE WHEN spelled ~ '^(s|secs?|seconds?)$' THEN 'seconds'
+                    WHEN spelled ~ '^(m|milli)(s|secs?|seconds?)$' THEN 'milliseconds'
+                    WHEN spelled ~ '^(u|micro)(s|secs?|seconds?)$' THEN 'microseconds' END;
+BEGIN
+  IF NOT is_integer AND type <> ALL ('{timestamptz,timestamp,date}'::regtype[]) THEN
+    RAISE datatype_mismatch USING MESSAGE = format('time column "%s" is of type %s', column_name, type),
+      HINT = 'Use a column of type timestamptz, timestamp or date, or an integer with time_unit.';
+  ELSIF is_integer AND given IS NULL THEN
+    RAISE datatype_mismatch USING
+      MESSAGE = format('time column "%s" is of type %s, and so needs a time_unit', column_name, type),
+      HINT = 'If it counts from 1970, pass time_unit => ''seconds'', ''milliseconds'' or ''microseconds''.';
+  ELSIF NOT is_integer AND given IS NOT NULL THEN
+    RAISE datatype_mismatch USING
+      MESSAGE = format('time_unit is for integers, and time column "%s" is of type %s', column_name, type),
+      HINT = 'Leave it out. The widths of buckets go in levels.';
+  ELSIF is_integer AND unit IS NULL THEN
+    RAISE invalid_parameter_value USING MESSAGE = format('time_unit "%s" is not recognized', given),
+      HINT = 'Use seconds, milliseconds or microseconds.';
+  END IF;
+  RETURN unit;
+END $$;
+COMMENT ON FUNCTION sketch_internal.checked_time_unit IS
+  'the proper spelling of the unit of a time column, NULL if its type needs none, or an error';
+
 CREATE OR REPLACE FUNCTION sketch_internal.checked_age(setting text, age interval)
   RETURNS interval IMMUTABLE LANGUAGE plpgsql AS $$
 BEGIN
@@ -205,7 +234,8 @@ CREATE OR REPLACE FUNCTION sketch.create_rollup(
   levels interval[] DEFAULT NULL, lateness interval DEFAULT '15 minutes', time_zone text DEFAULT 'UTC',
   retention jsonb DEFAULT '{}', source_retention interval DEFAULT NULL, max_groups integer DEFAULT 10000,
   log2m integer DEFAULT 14, keyed boolean DEFAULT false, topk_columns text[] DEFAULT '{}',
-  keyword_columns text[] DEFAULT '{}', text_search_config regconfig DEFAULT NULL, k integer DEFAULT 1000
+  keyword_columns text[] DEFAULT '{}', text_search_config regconfig DEFAULT NULL, k integer DEFAULT 1000,
+  time_unit text DEFAULT NULL, week_start text DEFAULT 'monday'
 ) RETURNS text LANGUAGE sketch_definer AS $$
 DECLARE
   r sketch_internal.rollup;
@@ -234,14 +264,12 @@ BEGIN
   PERFORM sketch_internal.lock_family(source);
   time_attribute := sketch_internal.source_column(source, time_column);
   time_type := sketch_internal.base_type(time_attribute.atttypid);
-  IF time_type <> ALL ('{timestamptz,timestamp,date}'::regtype[]) THEN
-    RAISE datatype_mismatch USING MESSAGE = format('time column "%s" is of type %s', time_attribute.attname, time_type),
-      HINT = 'Use a column of type timestamptz, timestamp or date.';
-  END IF;
+  time_unit := sketch_internal.checked_time_unit(time_attribute.attname, time_type, time_unit);
+  time_zone := sketch_internal.calendar(sketch_internal.zone_name(time_zone), coalesce(week_start, 'monday'));
 
   INSERT INTO sketch_internal.rollup
-    (id, name, source, time_type, time_zone, predicate, lateness, source_retention, max_groups)
-  VALUES (sketch_internal.new_rollup_id(name), name, source, time_type, sketch_internal.zone_name(time_zone), predicate,
+    (id, name, source, time_type, time_unit, time_zone, predicate, lateness, source_retention, max_groups)
+  VALUES (sketch_internal.new_rollup_id(name), name, source, time_type, time_unit, time_zone, predicate,
           sketch_internal.checked_age('lateness', lateness),
           sketch_internal.checked_age('source_retention', source_retention),
           sketch_internal.checked_max_groups(max_groups))

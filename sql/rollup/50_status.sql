@@ -117,11 +117,12 @@ CREATE OR REPLACE FUNCTION sketch_internal.rollup_status() RETURNS TABLE (
   watermark timestamptz, horizon timestamptz, pending_buckets bigint, overflowing_buckets bigint, bytes bigint,
   last_refresh timestamptz, last_refresh_duration interval, keyed_since timestamptz, topk_columns text[],
   keyword_columns text[], text_search_config text, pending_notes bigint, oldest_pending timestamptz, last_error text,
-  problem text
+  problem text, time_unit text, week_start text
 ) STABLE LANGUAGE sketch_definer AS $$
 BEGIN
   RETURN QUERY
-  SELECT r.name, r.source, sketch_internal.owner_of(r.source)::regrole, private.time_column, r.time_zone,
+  SELECT r.name, r.source, sketch_internal.owner_of(r.source)::regrole, private.time_column,
+    sketch_internal.zone_of(r.time_zone),
     private.dimensions, private.distincts, private.sums, private.expressions, private.predicate,
     ARRAY(SELECT l.name FROM sketch_internal.level l WHERE l.rollup_id = r.id ORDER BY l.number), r.lateness,
     (SELECT jsonb_strip_nulls(jsonb_object_agg(l.name, l.retention))
@@ -131,7 +132,8 @@ BEGIN
     (SELECT count(*) FROM sketch_internal.bucket b WHERE b.rollup_id = r.id AND b.overflows), seen.bytes,
     r.refreshed_at, r.refresh_duration, (SELECT max(h.starts) FROM sketch_internal.hash_key h WHERE h.rollup_id = r.id),
     private.topks, private.keywords, private.parsed_by, seen.pending_notes, seen.oldest_pending,
-    f.error_code || coalesce(': ' || private.message, ''), sketch_internal.problem(r)
+    f.error_code || coalesce(': ' || private.message, ''), sketch_internal.problem(r),
+    r.time_unit, sketch_internal.week_start_of(r.time_zone)
   FROM sketch_internal.rollup r CROSS JOIN sketch_internal.inspect(r) seen
   LEFT JOIN sketch_internal.refresh_failure f ON f.rollup_id = r.id
   LEFT JOIN LATERAL (

@@ -7,6 +7,7 @@ CREATE TABLE sketch_internal.rollup (
   name             text NOT NULL UNIQUE,
   source           regclass NOT NULL,
   time_type        regtype NOT NULL,
+  -- The name of its calendar, which carries the start of the week wherever the zone goes.
   time_zone        text NOT NULL,
   predicate        text,
   lateness         interval NOT NULL,
@@ -19,7 +20,9 @@ CREATE TABLE sketch_internal.rollup (
   -- It came from a dump, and may not be whole yet.
   is_arriving      boolean NOT NULL DEFAULT false,
   -- Until it is, some of its tables and those of its source, each with a number of rows that it must have.
-  awaited_rows     jsonb
+  awaited_rows     jsonb,
+  -- What an integer time column counts.
+  time_unit        text
 );
 COMMENT ON TABLE sketch_internal.rollup IS
   'a row for each rollup; whoever changes a rollup''s buckets holds the lock on it';

@@ -15,8 +15,7 @@ const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;
 /// No zone is further from UTC than this.
 const MAX_OFFSET: i64 = 26 * HOUR;
-/// Buckets of several days count from here, so that weeks start on Mondays.
-const FIRST_MONDAY: i64 = 2 * DAY;
+pub const UNIX_TIME_OF_2000: i64 = 946_684_800;
 const DAYS_IN_400_YEARS: i64 = 146_097;
 
 /// A stretch of time over which a zone's offset from UTC stays the same.
@@ -26,8 +25,73 @@ pub struct Stretch {
     pub until: i64,
 }
 
+/// The day on which weeks start, as its first date in 2000, counted from 0. Buckets of several days count from there.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub struct WeekStart(usize);
+
+impl WeekStart {
+    pub const MONDAY: Self = Self(2);
+    const NAMES: [&str; 7] = ["saturday", "sunday", "monday", "tuesday", "wednesday", "thursday", "friday"];
+
+    pub fn named(name: &str) -> Result<Self> {
+        let is_meant = |day: &&str| [day, &day[..3]].iter().any(|it| it.eq_ignore_ascii_case(name.trim()));
+        Self::NAMES.iter().position(is_meant).map(Self).ok_or_else(|| {
+            Error::new(Fault::BadParameter, format!("week_start \"{name}\" is not a day of the week"))
+                .hint("Give a day's name in English, such as 'sunday'.")
+        })
+    }
+
+    /// A calendar's name is that of its zone, after the day and a comma unless that is Monday: `sunday,Asia/Tokyo`.
+    /// So whatever passes a zone on passes the day too, and no release that lacks them takes it for a zone.
+    pub fn calendar(self, zone: &str) -> String {
+        if self == Self::MONDAY { zone.into() } else { format!("{},{zone}", Self::NAMES[self.0]) }
+    }
+
+    /// The day and the zone in the name of a calendar.
+    pub fn split(calendar: &str) -> (Self, &str) {
+        let given = calendar.split_once(',').and_then(|(day, zone)| Some((Self::named(day).ok()?, zone)));
+        given.unwrap_or((Self::MONDAY, calendar))
+    }
+}
+
+/// What an integer time counts since 1970, in microseconds.
+#[derive(Clone, Copy)]
+pub struct Unit(pub i64);
+
+impl Unit {
+    pub fn named(name: &[u8]) -> Option<Self> {
+        match name {
+            b"seconds" => Some(Self(MICROSECONDS)),
+            b"milliseconds" => Some(Self(1000)),
+            b"microseconds" => Some(Self(1)),
+            _ => None,
+        }
+    }
+
+    /// The `timestamptz` of a count, if there is one.
+    pub fn moment(self, count: i64) -> Option<i64> {
+        let moment = i128::from(count) * i128::from(self.0) - i128::from(UNIX_TIME_OF_2000 * MICROSECONDS);
+        i64::try_from(moment).ok().filter(|moment| REPRESENTABLE.contains(&moment.div_euclid(MICROSECONDS)))
+    }
+
+    /// The first and the last count whose moments are in a range, if any are.
+    pub fn counts(self, range: &Range<i64>) -> Option<(i64, i64)> {
+        let last_before = |moment: i64| {
+            let moment = moment.clamp(REPRESENTABLE.start * MICROSECONDS, REPRESENTABLE.end * MICROSECONDS);
+            (i128::from(moment) + i128::from(UNIX_TIME_OF_2000 * MICROSECONDS) - 1).div_euclid(self.0.into())
+        };
+        let first = i64::try_from(last_before(range.start) + 1).ok()?;
+        let last = i64::try_from(last_before(range.end)).unwrap_or(i64::MAX);
+        (first <= last).then_some((first, last))
+    }
+}
+
 pub trait Zone {
     fn stretch_at(&self, moment: i64) -> Stretch;
+
+    fn week_start(&self) -> WeekStart {
+        WeekStart::MONDAY
+    }
 
     fn wall_clock(&self, moment: i64) -> i64 {
         moment + self.stretch_at(moment).offset
@@ -118,27 +182,28 @@ impl Width {
 
     /// A long bucket stretches or shrinks with the clocks: a day can have 23 or 25 hours.
     fn long_bucket(self, moment: i64, zone: &(impl Zone + ?Sized)) -> Range<i64> {
-        let mut number = self.number_of(zone.wall_clock(moment));
+        let origin = zone.week_start().0 as i64 * DAY;
+        let mut number = self.number_of(zone.wall_clock(moment), origin);
         // Clocks that were set back can show a time in the bucket before.
         loop {
-            let end = zone.first_reaches(self.start_of(number + 1));
+            let end = zone.first_reaches(self.start_of(number + 1, origin));
             if end > moment {
-                return zone.first_reaches(self.start_of(number))..end;
+                return zone.first_reaches(self.start_of(number, origin))..end;
             }
             number += 1;
         }
     }
 
-    fn number_of(self, wall_clock: i64) -> i64 {
+    fn number_of(self, wall_clock: i64, origin: i64) -> i64 {
         match self {
-            Self::Seconds(seconds) => (wall_clock - FIRST_MONDAY).div_euclid(seconds),
+            Self::Seconds(seconds) => (wall_clock - origin).div_euclid(seconds),
             Self::Months(months) => month_of(wall_clock.div_euclid(DAY)).div_euclid(months),
         }
     }
 
-    fn start_of(self, number: i64) -> i64 {
+    fn start_of(self, number: i64, origin: i64) -> i64 {
         match self {
-            Self::Seconds(seconds) => FIRST_MONDAY + number * seconds,
+            Self::Seconds(seconds) => origin + number * seconds,
             Self::Months(months) => first_day_of(number * months) * DAY,
         }
     }

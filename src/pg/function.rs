@@ -125,6 +125,7 @@ macro_rules! functions_of {
 }
 functions_of! { () (0 A) (0 A 1 B) (0 A 1 B 2 C) (0 A 1 B 2 C 3 D) (0 A 1 B 2 C 3 D 4 E) }
 functions_of! { (0 A 1 B 2 C 3 D 4 E 5 G) (0 A 1 B 2 C 3 D 4 E 5 G 6 H) (0 A 1 B 2 C 3 D 4 E 5 G 6 H 7 I) }
+functions_of! { (0 A 1 B 2 C 3 D 4 E 5 G 6 H 7 I 8 J 9 K 10 L) }
 
 /// A `Value` if the function is STRICT, an `Option` of one if it may be NULL or left out, or `Any`.
 pub trait Argument<'call> {

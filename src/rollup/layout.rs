@@ -10,7 +10,7 @@ use crate::pg::tuple::Tuple;
 use crate::pg::value::ValueHasher;
 use pgrx::pg_sys::{self, NodeTag, Oid};
 use sketch_core::Result;
-use sketch_core::calendar::Width;
+use sketch_core::calendar::{Unit, Width};
 use std::ffi::{CStr, CString};
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -44,6 +44,7 @@ pub struct Layout {
     pub tenant: Option<Tenant>,
     tenant_notes: CString,
     time_type: Oid,
+    time_unit: Option<Unit>,
     width: Width,
     zone: TimeZone,
 }
@@ -52,6 +53,11 @@ impl Layout {
     /// `None` if no such rollup counts this table, as when the table alone was restored from a dump.
     pub fn find(table: Oid, arguments: &[&[u8]], has_left: bool) -> Result<Option<Self>> {
         let [id, months, seconds, zone] = arguments else { return Ok(None) };
+        // See sketch_internal.capture_arguments.
+        let (time_unit, zone) = match zone.splitn(3, |&byte| byte == b',').collect::<Vec<_>>()[..] {
+            [_, unit, calendar] => (Unit::named(unit), calendar),
+            _ => (None, *zone),
+        };
         let number = |text: &[u8]| String::from_utf8_lossy(text).parse::<i64>().unwrap_or(0);
         let stored = ["notes", "fence", "late", "late_rows", "columns"].map(|part| stored_relation(number(id), part));
         let [Some(notes), Some(fence), Some(late), Some(late_rows), Some(view)] = stored else { return Ok(None) };
@@ -85,6 +91,7 @@ impl Layout {
                 tenant,
                 tenant_notes: stored_name(number(id), "tenant_notes"),
                 time_type: pg_sys::getBaseType(types[0]),
+                time_unit,
                 types,
                 width: Width::new(number(months), i128::from(number(seconds)) * 1_000_000)?,
                 zone: TimeZone::named(zone)?,
@@ -100,6 +107,9 @@ impl Layout {
             pg_sys::TIMESTAMPTZOID => finite(time as i64),
             pg_sys::TIMESTAMPOID => self.zone.timestamp_instant(time as i64),
             pg_sys::DATEOID => self.zone.date_instant(time as i32),
+            pg_sys::INT8OID => self.time_unit?.moment(time as i64),
+            pg_sys::INT4OID => self.time_unit?.moment((time as i32).into()),
+            pg_sys::INT2OID => self.time_unit?.moment((time as i16).into()),
             _ => None,
         }
     }

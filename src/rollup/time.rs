@@ -3,22 +3,32 @@
 use crate::pg::call::{Call, Returned};
 use pgrx::pg_sys::{self, Datum, Interval};
 pub use sketch_core::calendar::{ALL_TIME, finite};
-use sketch_core::calendar::{MICROSECONDS, REPRESENTABLE, Stretch, Width, Zone};
+use sketch_core::calendar::{MICROSECONDS, REPRESENTABLE, Stretch, UNIX_TIME_OF_2000, Unit, WeekStart, Width, Zone};
 use sketch_core::{Error, Fault, Result};
 use std::cell::{Cell, RefMut};
 use std::ffi::{CStr, CString};
 use std::ops::Range;
 
-const UNIX_TIME_OF_2000: i64 = 946_684_800;
-
 pub struct TimeZone {
     rules: *const pg_sys::pg_tz,
+    week_start: WeekStart,
     /// The stretch last looked up, and the earliest moment known to be in it.
     recent: Cell<(i64, Stretch)>,
 }
 
 impl TimeZone {
+    /// By the name of a calendar.
     pub fn named(name: &[u8]) -> Result<Self> {
+        let name = String::from_utf8_lossy(name);
+        let (week_start, zone) = WeekStart::split(&name);
+        Self::new(zone, week_start)
+    }
+
+    pub fn new(zone: &str, week_start: WeekStart) -> Result<Self> {
+        Ok(Self { week_start, ..Self::of_zone(zone.as_bytes())? })
+    }
+
+    fn of_zone(name: &[u8]) -> Result<Self> {
         // After a colon, PostgreSQL takes only the name of a zone. Without, it goes on to POSIX's notation, in which
         // +05:30 and UTC+2 lie west of Greenwich.
         if let Some(zone) = Self::load(&[b":", name].concat()) {
@@ -39,7 +49,8 @@ impl TimeZone {
         let name = CString::new(name).ok()?;
         // SAFETY: the name ends in NUL. PostgreSQL keeps a zone's rules for the life of the backend.
         let rules = unsafe { pg_sys::pg_tzset(name.as_ptr()) };
-        (!rules.is_null()).then(|| Self { rules, recent: Cell::new((0, Stretch { offset: 0, until: 0 })) })
+        let recent = Cell::new((0, Stretch { offset: 0, until: 0 }));
+        (!rules.is_null()).then_some(Self { rules, week_start: WeekStart::MONDAY, recent })
     }
 
     fn is_utc(&self) -> bool {
@@ -90,6 +101,10 @@ impl Zone for TimeZone {
             self.recent.set((moment, self.look_up(moment)));
         }
         self.recent.get().1
+    }
+
+    fn week_start(&self) -> WeekStart {
+        self.week_start
     }
 }
 
@@ -171,6 +186,14 @@ sql_function! {
 
     fn date_instant(call, date: i32, zone: &[u8]) {
         timestamp(recent(call, zone)?.zone().date_instant(date))
+    }
+
+    fn epoch_instant(_, count: i64, microseconds: i32) {
+        timestamp(Unit(microseconds.into()).moment(count))
+    }
+
+    fn calendar(_, zone: String, week_start: String) {
+        crate::pg::text::datum(&WeekStart::named(&week_start)?.calendar(&zone))
     }
 
     fn wall_clock(call, moment: i64, zone: &[u8]) {

@@ -1,8 +1,8 @@
 //! Which buckets make up a set of times, and where the source must fill in.
 
-use super::rollup::Rollup;
-use super::times::Times;
-use crate::calendar::{ALL_TIME, Width};
+use super::rollup::{Question, Rollup};
+use super::times::{Grid, Times};
+use crate::calendar::ALL_TIME;
 use std::ops::Range;
 
 /// Element `n` is level `n`'s share of some times, and element 0 the source's.
@@ -24,12 +24,26 @@ impl Rollup {
         })
     }
 
+    /// By the number of the level, the times at which it cannot serve a question. A stored bucket serves if it lies
+    /// inside one bucket of the question. In the rollup's own calendar, `levels_dividing` has settled that.
+    pub fn misfits(&self, question: &Question) -> Vec<Times> {
+        let mut misfits = vec![Times::default(); self.levels.len() + 1];
+        if let (Some(width), Some(calendar)) = (question.width, &question.calendar) {
+            let asked: Vec<_> = Grid { width, zone: &*calendar.zone }.buckets(question.times.hull()).collect();
+            for (level, misfit) in misfits.iter_mut().enumerate().skip(1) {
+                let grid = self.grid_of(level);
+                *misfit = &Times::all() - &asked.iter().map(|it| grid.ceiling(it.start)..grid.floor(it.end)).collect();
+            }
+        }
+        misfits
+    }
+
     /// The range that differs least from `asked` and can be covered; if `must_hold_it`, only among wider ones.
-    pub fn nearest(
+    pub fn nearest<'a>(
         &self,
         asked: Range<i64>,
         levels: &[usize],
-        noted: &Times,
+        unusable: impl Fn(usize) -> &'a Times,
         must_hold_it: bool,
     ) -> Option<Range<i64>> {
         let edges = |edge: i64| {
@@ -52,14 +66,15 @@ impl Rollup {
         let place = |edge: i64| i128::from(edge) * if [ALL_TIME.start, ALL_TIME.end].contains(&edge) { 16 } else { 1 };
         let distance = |from, to| (place(from) - place(to)).abs();
         ranges.sort_by_key(|it| (distance(it.start, asked.start) + distance(it.end, asked.end), it.start, !it.end));
-        ranges.into_iter().find(|range| self.cover(&range.clone().into(), levels, |_| noted).is_some())
+        ranges.into_iter().find(|range| self.cover(&range.clone().into(), levels, &unusable).is_some())
     }
 
-    /// Widens some times to the nearest that can be covered, if there are such.
-    pub fn snapped(&self, times: Times, width: Option<Width>) -> Times {
-        self.nearest(times.hull(), &self.levels_dividing(width), &Times::default(), !times.is_empty())
+    /// The times of a question, widened to the nearest that can be covered if there are such.
+    pub fn snapped(&self, question: &Question) -> Times {
+        let (times, misfits) = (&question.times, self.misfits(question));
+        self.nearest(times.hull(), &self.levels_dividing(question.own_width()), |level| &misfits[level], true)
             .filter(|_| !times.is_empty())
-            .map_or(times, Times::from)
+            .map_or_else(|| times.clone(), Times::from)
     }
 
     /// The buckets of a level that neither it, nor finer levels, nor the source can give.

@@ -10,7 +10,7 @@ mod writer;
 
 pub use cover::Cover;
 pub use query::{Column, Hidden, Order, Step};
-pub use rollup::{Condition, Dimension, Label, Level, Measure, Question, Rollup, TENANT, Type};
+pub use rollup::{Calendar, Condition, Dimension, Label, Level, Measure, Question, Rollup, TENANT, Type};
 pub use series::{MAX_STEPS, Series};
 pub use times::{Grid, Times};
 pub use writer::{BY_TENANT, BY_TIME, Query, Writer, array, literal, multirange};
@@ -75,6 +75,8 @@ pub enum Refusal {
     Expired {
         nearest: Range<i64>,
     },
+    /// Behind the horizon, the buckets that are kept straddle those of the question's calendar.
+    Misfit,
     /// Of the exception at this place, the groups in these times are gone.
     OnlyTotals {
         exception: usize,
@@ -90,17 +92,19 @@ struct Class {
 }
 
 impl Class {
-    fn of(members: Vec<usize>, rollup: &Rollup, notes: &Notes) -> Self {
+    fn of(members: Vec<usize>, misfits: &[Times], notes: &Notes) -> Self {
         let exceptions = || members.iter().map(|&member| &notes.exceptions[member]);
         let noted: Times = exceptions().map(|exception| &exception.noted).chain([&notes.everyone]).collect();
-        let at = |level| exceptions().filter_map(|it| it.overflows.get(&level)).chain([&noted]).collect();
-        Self { unusable: (0..=rollup.levels.len()).map(at).collect(), members }
+        let at =
+            |(level, misfit)| exceptions().filter_map(|it| it.overflows.get(&level)).chain([&noted, misfit]).collect();
+        Self { unusable: misfits.iter().enumerate().map(at).collect(), members }
     }
 }
 
 impl Plan {
     pub fn new(rollup: &Rollup, notes: &Notes, question: &Question) -> Result<Self, Refusal> {
-        let (levels, finest) = (rollup.levels_dividing(question.width), rollup.grid_of(1));
+        let (levels, finest) = (rollup.levels_dividing(question.own_width()), rollup.grid_of(1));
+        let misfits = rollup.misfits(question);
         let mut by_size = BTreeMap::<_, Vec<_>>::new();
         for (place, exception) in notes.exceptions.iter().enumerate() {
             let size = finest.count(&exception.noted).max(1).ilog(FEW_BUCKETS);
@@ -112,14 +116,21 @@ impl Plan {
             if is_only_noted && (finest.count(&noted) <= FEW_BUCKETS || question.listed_tenants() == Some(1)) {
                 everyone = &everyone | &noted;
             } else {
-                classes.push(Class::of(members, rollup, notes));
+                classes.push(Class::of(members, &misfits, notes));
             }
         }
 
-        let expired = |noted: &Times| Refusal::Expired {
-            nearest: rollup.nearest(question.times.hull(), &levels, noted, false).unwrap_or(0..0),
+        let unusable_with = |noted: &Times| misfits.iter().map(|misfit| misfit | noted).collect::<Vec<_>>();
+        let expired = |noted: &Times| {
+            let (asked, unusable) = (question.times.hull(), unusable_with(noted));
+            let nearest = |must_hold_it| rollup.nearest(asked.clone(), &levels, |level| &unusable[level], must_hold_it);
+            match nearest(true).is_none() && rollup.nearest(asked.clone(), &levels, |_| noted, true).is_some() {
+                true => Refusal::Misfit,
+                false => Refusal::Expired { nearest: nearest(false).unwrap_or(0..0) },
+            }
         };
-        let usual = rollup.cover(&question.times, &levels, |_| &everyone).ok_or_else(|| expired(&everyone))?;
+        let unusable = unusable_with(&everyone);
+        let usual = rollup.cover(&question.times, &levels, |n| &unusable[n]).ok_or_else(|| expired(&everyone))?;
         let mut plan = Self { late: &notes.late & &question.times, ..Self::default() };
         let mut split = Times::default();
         for (level, share) in usual.iter().enumerate().rev() {
@@ -134,7 +145,7 @@ impl Plan {
             let Some(shares) = cover(class) else {
                 let overflowing = class.members.iter().filter(|&&it| !notes.exceptions[it].overflows.is_empty());
                 let mut culprits =
-                    overflowing.clone().filter(|&&it| cover(&Class::of(vec![it], rollup, notes)).is_none());
+                    overflowing.clone().filter(|&&it| cover(&Class::of(vec![it], &misfits, notes)).is_none());
                 return Err(culprits.next().or(overflowing.min()).map_or_else(
                     || expired(&class.unusable[0]),
                     |&exception| {

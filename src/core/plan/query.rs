@@ -117,7 +117,7 @@ impl Writer<'_> {
     fn aggregated(&self, question: &Question, rows: &str, measures: &str) -> String {
         format!(
             "SELECT {} AS bucket{}, NULL::integer AS overflow{measures} FROM {rows}{} {}",
-            self.bucket("at", question.width),
+            self.bucket_of("at", question),
             columns("d", &question.grouped),
             self.conditions(question.conditions.iter()),
             Self::grouping(question)
@@ -180,10 +180,10 @@ impl Writer<'_> {
             parts if (1..=MAX_SCANS).contains(&parts.len()) => parts.iter().cloned().map(Times::from).collect(),
             _ => vec![times.clone()],
         };
-        let is_own = question.width == Some(self.rollup.level(level).width);
+        let is_own = question.own_width() == Some(self.rollup.level(level).width);
         let select = format!(
             "SELECT {} AS bucket{}, overflow{} FROM {} {alias}",
-            if is_own { "bucket".into() } else { self.bucket("bucket", question.width) },
+            if is_own { "bucket".into() } else { self.bucket_of("bucket", question) },
             columns("d", &question.grouped),
             columns("m", &question.measures),
             self.rollup.store(&table)
@@ -195,7 +195,8 @@ impl Writer<'_> {
 
     /// A query with a row for each group of the question. It holds only under the plan's snapshot.
     pub fn groups(&self, plan: &Plan, question: &Question) -> String {
-        self.query(plan, question, question.width.filter(|_| question.grouped.len() == self.rollup.dimensions.len()))
+        let has_every_dimension = question.grouped.len() == self.rollup.dimensions.len();
+        self.query(plan, question, question.own_width().filter(|_| has_every_dimension))
     }
 
     /// The same while buckets are being written, when even a level of the question's width may repeat a group.

@@ -1,7 +1,8 @@
 //! What planning knows of a rollup, and what can be asked of one. Levels and dimensions are numbered from 1.
 
 use super::times::{Grid, Times};
-use crate::calendar::{ALL_TIME, Width, Zone};
+use crate::calendar::{ALL_TIME, Unit, Width, Zone};
+use std::rc::Rc;
 
 /// The dimension by which notes, indexes and overflows go.
 pub const TENANT: usize = 1;
@@ -14,9 +15,12 @@ pub struct Rollup {
     /// That of the extension, quoted.
     pub schema: String,
     pub zone: Box<dyn Zone>,
+    /// That of its calendar: see `WeekStart::calendar`.
     pub zone_name: String,
     /// The source has a `timestamp` or a `date`.
     pub has_wall_clock_times: bool,
+    /// The source has integers that count these.
+    pub time_unit: Option<Unit>,
     pub horizon: i64,
     pub watermark: i64,
     pub levels: Vec<Level>,
@@ -142,11 +146,19 @@ impl Condition {
     }
 }
 
+/// A zone, or a start of the week, that is not the rollup's.
+pub struct Calendar {
+    pub name: String,
+    pub zone: Box<dyn Zone>,
+}
+
 #[derive(Clone, Default)]
 pub struct Question {
     pub times: Times,
     /// Without one, all the times are one bucket, which is NULL.
     pub width: Option<Width>,
+    /// That of the buckets, if it is not the rollup's. The times are then finite.
+    pub calendar: Option<Rc<Calendar>>,
     pub grouped: Vec<usize>,
     pub measures: Vec<i32>,
     pub conditions: Vec<Condition>,
@@ -157,6 +169,11 @@ pub struct Question {
 }
 
 impl Question {
+    /// Its width, if its buckets are those that the rollup would make.
+    pub fn own_width(&self) -> Option<Width> {
+        self.width.filter(|_| self.calendar.is_none())
+    }
+
     fn dimensions(&self) -> impl Iterator<Item = usize> {
         self.grouped.iter().chain(self.conditions.iter().flat_map(Condition::dimensions)).copied()
     }

@@ -2,10 +2,15 @@
 
 use super::times::Times;
 use super::writer::{Writer, columns, joined, literal, multirange};
+use crate::calendar::Unit;
 
 impl Writer<'_> {
     /// A select list of a row's time as stored (`t`), as a moment (`at`), and whether it has a bucket.
     pub fn row_times(&self, column: &str) -> String {
+        if let Some(Unit(microseconds)) = self.rollup.time_unit {
+            let at = format!("sketch_store.epoch_instant({column}::pg_catalog.int8, {microseconds})");
+            return format!("{column} AS t, {at} AS at, {at} IS NOT NULL");
+        }
         let at = match self.rollup.has_wall_clock_times {
             true => format!("sketch_store.instant({column}, {})", literal(&self.rollup.zone_name)),
             false => format!("{column}::pg_catalog.timestamptz"),

@@ -1,10 +1,10 @@
 //! The grid of a series. Sketches are merged by grain, and each step is a window over the grains that end with it.
 
-use super::rollup::{Question, Rollup};
+use super::rollup::Question;
 use super::times::{Grid, Times};
 use super::writer::{Writer, array, columns};
 use super::{Hidden, Plan};
-use crate::calendar::{MICROSECONDS, Width, months_before, spelled};
+use crate::calendar::{MICROSECONDS, Width, Zone, months_before, spelled};
 use std::ops::Range;
 
 pub const MAX_STEPS: i128 = 1_000_000;
@@ -27,14 +27,14 @@ fn gcd(a: i64, b: i64) -> i64 {
 }
 
 impl<'a> Series<'a> {
-    pub fn new(rollup: &'a Rollup, asked: Range<i64>, step: Width, lookback: Option<Width>) -> Self {
+    pub fn new(zone: &'a dyn Zone, asked: Range<i64>, step: Width, lookback: Option<Width>) -> Self {
         let seconds = |width| if let Width::Seconds(seconds) = width { seconds } else { 0 };
         let grain = match (step, lookback.filter(|&lookback| !step.divides(lookback))) {
             (_, None) => step,
             (Width::Months(step), Some(Width::Months(lookback))) => Width::Months(gcd(step, lookback)),
             (_, Some(lookback)) => Width::Seconds(gcd(DAY, gcd(seconds(step), seconds(lookback)))),
         };
-        let (step, grain, times) = (rollup.grid(step), rollup.grid(grain), asked.clone().into());
+        let (step, grain, times) = (Grid { width: step, zone }, Grid { width: grain, zone }, asked.clone().into());
         let mut series = Self { asked, step, grain, lookback, times };
         let first = step.bucket(series.asked.start);
         if let Some(lookback) = lookback.filter(|_| !series.asked.is_empty() && !first.is_empty()) {

@@ -1,6 +1,6 @@
 //! Writing times, values and conditions as SQL.
 
-use super::rollup::{Condition, Label, Rollup, Type};
+use super::rollup::{Condition, Label, Question, Rollup, Type};
 use super::times::Times;
 use crate::calendar::{ALL_TIME, MICROSECONDS, Width, spelled};
 use std::cell::RefCell;
@@ -89,8 +89,12 @@ impl<'a> Writer<'a> {
 
     /// The start of the bucket that holds a time.
     pub fn bucket(&self, column: &str, width: Option<Width>) -> String {
-        let zone = literal(&self.rollup.zone_name);
-        width.map_or("NULL::timestamptz".into(), |width| format!("sketch.bucket_start({column}, '{width}', {zone})"))
+        bucket(column, width, &self.rollup.zone_name)
+    }
+
+    /// The same among the buckets of a question.
+    pub(super) fn bucket_of(&self, column: &str, question: &Question) -> String {
+        bucket(column, question.width, question.calendar.as_ref().map_or(&self.rollup.zone_name, |it| &it.name))
     }
 
     /// A condition that a time is in a set, in a form that indexes and partitions can use.
@@ -100,7 +104,10 @@ impl<'a> Writer<'a> {
 
     /// As `in_times`, of a row's time as it is stored (`t`) and as a moment (`at`).
     pub fn row_in_times(&self, times: &Times) -> String {
-        if !self.rollup.has_wall_clock_times {
+        if let Some(unit) = self.rollup.time_unit {
+            let arm = |(first, last)| format!("t >= '{first}'::bigint AND t <= '{last}'::bigint");
+            return in_parts("at", times, |part| unit.counts(part).map(arm));
+        } else if !self.rollup.has_wall_clock_times {
             return self.in_times("at", times);
         }
         // Clocks jump, so the bounds allow for the offsets of the days before and after.
@@ -168,16 +175,25 @@ impl<'a> Writer<'a> {
     }
 }
 
+fn bucket(column: &str, width: Option<Width>, calendar: &str) -> String {
+    let calendar = literal(calendar);
+    width.map_or("NULL::timestamptz".into(), |width| format!("sketch.bucket_start({column}, '{width}', {calendar})"))
+}
+
 fn any_of(arms: impl Iterator<Item = String>) -> String {
     let arms = joined(arms, " OR ");
     if arms.is_empty() { "false".into() } else { format!("({arms})") }
 }
 
 fn in_times(column: &str, times: &Times, moment: impl Fn(i64) -> String) -> String {
+    let arm = |start, end| format!("{column} >= {} AND {column} < {}", moment(start), moment(end));
+    in_parts(column, times, |part| Some(arm(part.start, part.end)))
+}
+
+/// `arm` writes an exact condition for one range, unless no row can be in it.
+fn in_parts(column: &str, times: &Times, arm: impl Fn(&std::ops::Range<i64>) -> Option<String>) -> String {
     let coarse = times.coarsened(MAX_RANGES);
-    let arm =
-        |part: &std::ops::Range<i64>| format!("{column} >= {} AND {column} < {}", moment(part.start), moment(part.end));
-    let arms = any_of(coarse.parts().iter().map(arm));
+    let arms = any_of(coarse.parts().iter().filter_map(arm));
     if coarse == *times { arms } else { format!("{arms} AND {column} <@ '{}'::tstzmultirange", multirange(times)) }
 }
 

@@ -119,7 +119,7 @@ impl Request {
             Call::Level { level, .. } => level,
             Call::Between { starts, ends, filter, snap } => {
                 let times = definition.enter(|| Times::from(asked_range(starts, ends)));
-                question.times = if snap { rollup.snapped(times, None) } else { times };
+                question.times = if snap { rollup.snapped(&Question { times, ..Question::default() }) } else { times };
                 question.conditions.extend(definition.checked_filter(filter));
                 return Ok(Rest { question: reading.confined(question), holes: Times::default() });
             }

@@ -77,7 +77,8 @@ sql_function! {
         let levels = places(levels);
         let Some(shares) = r.rollup.cover(&times, &levels, |_| &noted) else {
             if must_succeed {
-                r.refuse_expired(times.hull(), r.rollup.nearest(times.hull(), &levels, &noted, false).unwrap_or(0..0));
+                let nearest = r.rollup.nearest(times.hull(), &levels, |_| &noted, false);
+                r.refuse_expired(times.hull(), nearest.unwrap_or(0..0));
             }
             return Ok(None);
         };

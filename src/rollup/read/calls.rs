@@ -1,19 +1,21 @@
 //! `sketch.count_distinct`, `sketch.series`, `sketch.top_values` and `sketch.top_keywords`.
 
 use super::access::refuse;
+use super::definition::Definition;
 use super::reading::{Reading, asked_range, shown};
 use crate::pg::call::{Call, Returned};
 use crate::pg::error::Refusal;
 use crate::pg::json::Json;
 use crate::pg::text::spell;
 use crate::rollup::attempts;
-use crate::rollup::time::{microseconds_of, width_of};
+use crate::rollup::time::{TimeZone, microseconds_of, width_of};
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::{self, Interval};
 use sketch_core::Result;
-use sketch_core::calendar::{MICROSECONDS, Width};
-use sketch_core::plan::{Column, Grid, MAX_STEPS, Order, Question, Series, Times};
+use sketch_core::calendar::{MICROSECONDS, WeekStart, Width};
+use sketch_core::plan::{Calendar, Column, Grid, MAX_STEPS, Order, Question, Rollup, Series, Times};
 use std::ops::Range;
+use std::rc::Rc;
 
 type Names = Option<Vec<Option<String>>>;
 
@@ -73,6 +75,28 @@ fn lookback_of(mut lookback: Interval) -> Width {
     }
 }
 
+/// `None` for the rollup's own, which also has whatever is not given.
+fn calendar_of(rollup: &Rollup, zone: Option<&str>, week_start: Option<&str>) -> Result<Option<Rc<Calendar>>> {
+    let (own_day, own_zone) = WeekStart::split(&rollup.zone_name);
+    let zone = zone.unwrap_or(own_zone);
+    let day = week_start.map_or(Ok(own_day), WeekStart::named)?;
+    if day == own_day && zone.eq_ignore_ascii_case(own_zone) {
+        return Ok(None);
+    }
+    Ok(Some(Rc::new(Calendar { name: day.calendar(zone), zone: Box::new(TimeZone::new(zone, day)?) })))
+}
+
+pub(super) fn refuse_misfit(definition: &Definition, question: &Question) -> ! {
+    let (width, calendar) = question.width.zip(question.calendar.as_ref()).expect("only such buckets can misfit");
+    let Definition { name, rollup, .. } = definition;
+    let (asked, own, horizon) = (&calendar.name, &rollup.zone_name, shown(rollup.horizon));
+    let message = format!("rollup \"{name}\" cannot make buckets of {width} in \"{asked}\" before {horizon}");
+    Refusal::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+        .detail(format!("Raw rows have expired there, and the buckets that are kept, in \"{own}\", straddle those."))
+        .hint("Ask for later times, or leave out time_zone and week_start. A kept level of 15 minutes fits any zone.")
+        .raise()
+}
+
 pub fn require_few_buckets(grid: Grid, range: Range<i64>) {
     let is_finite = [range.start, range.end].into_iter().all(|edge| sketch_core::calendar::finite(edge).is_some());
     if !is_finite || grid.count(&range.clone().into()) > MAX_STEPS {
@@ -110,7 +134,7 @@ sql_function! {
         Ok(asked.read("distinct", |reading, mut question| {
             question.times = asked_range(starts, ends).into();
             if snap == Some(true) {
-                question.times = reading.definition.rollup.snapped(question.times, None);
+                question.times = reading.definition.rollup.snapped(&question);
             }
             require_one_key(reading, &question.times);
             let (hidden, columns) = (reading.hidden(), [Column::Number(question.measures[0])]);
@@ -127,7 +151,8 @@ sql_function! {
 
     fn series(
         call, rollup: Option<String>, column: Option<String>, starts: Option<i64>, ends: Option<i64>,
-        step: Option<Interval>, lookback: Option<Interval>, group_by: Names, filter: Option<Json>
+        step: Option<Interval>, lookback: Option<Interval>, group_by: Names, filter: Option<Json>, snap: Option<bool>,
+        time_zone: Option<String>, week_start: Option<String>
     ) {
         let sink = call.rows().sink();
         Asked { rollup, column, group_by, filter }.read("distinct", |reading, question| {
@@ -137,13 +162,17 @@ sql_function! {
                     .hint("Leave it out for a step of 1 day.")
                     .raise()
             };
-            let mut series = Series::new(rollup, asked, width_of(step)?, lookback.map(lookback_of));
-            let width = Some(series.grain.width);
-            if call.get(8) == Some(true) {
-                series.times = rollup.snapped(series.times, width);
-            }
+            let calendar = calendar_of(rollup, time_zone.as_deref(), week_start.as_deref())?;
+            let zone = calendar.as_ref().map_or(&rollup.zone, |calendar| &calendar.zone);
+            let mut series = Series::new(&**zone, asked, width_of(step)?, lookback.map(lookback_of));
             require_few_buckets(series.grain, series.span());
-            let (question, hidden) = (Question { times: series.times.clone(), width, ..question }, reading.hidden());
+            let (times, width, hidden) = (series.times.clone(), Some(series.grain.width), reading.hidden());
+            let mut question = Question { times, width, calendar: calendar.clone(), ..question };
+            if snap == Some(true) {
+                question.times = rollup.snapped(&question);
+                series.times = question.times.clone();
+                require_few_buckets(series.grain, series.span());
+            }
             sink.clear();
             reading.answer(&question, |writer, plan| series.query(writer, plan, &question, &hidden), sink.filler())
         });

@@ -15,6 +15,7 @@ use crate::rollup::time::{TimeZone, width_of};
 use pgrx::PgSqlErrorCode::{ERRCODE_UNDEFINED_OBJECT, ERRCODE_UNDEFINED_TABLE};
 use pgrx::pg_sys::{self, Datum, Oid};
 use sketch_core::Result;
+use sketch_core::calendar::Unit;
 use sketch_core::plan::{Dimension, Level, Measure, Query, Rollup, Times, Type, multirange};
 use std::cell::Cell;
 use std::ffi::CStr;
@@ -137,7 +138,8 @@ impl Definition {
                 schema,
                 zone: Box::new(TimeZone::named(c_string(&zone_name).as_bytes())?),
                 zone_name,
-                has_wall_clock_times: row.field::<Oid>(c"time_type") != pg_sys::TIMESTAMPTZOID,
+                has_wall_clock_times: matches!(row.field(c"time_type"), pg_sys::TIMESTAMPOID | pg_sys::DATEOID),
+                time_unit: row.maybe::<String>(c"time_unit").and_then(|name| Unit::named(name.as_bytes())),
                 horizon: row.field(c"horizon"),
                 watermark: row.field(c"watermark"),
                 levels: numbered(c"level", c"level_pkey", id, level).into_iter().collect::<Result<_>>()?,

@@ -155,7 +155,7 @@ impl Reading {
         let are_noted = is_usual && definition.has_tenant_notes(&range);
         let overflows =
             question.names_labels() && !entries(c"bucket", c"bucket_overflows", rollup.id, 1, |_| ()).is_empty();
-        let levels = if overflows { rollup.levels_dividing(question.width) } else { Vec::new() };
+        let levels = if overflows { rollup.levels_dividing(question.own_width()) } else { Vec::new() };
         let mut found = BTreeMap::<Label, (usize, BTreeMap<usize, Vec<Range<i64>>>)>::new();
         if are_noted || overflows {
             let writer = Writer::reusable(rollup, &question.conditions);

@@ -150,6 +150,7 @@ impl Reading {
             }
             let mut plan = Plan::new(rollup, &notes, question).unwrap_or_else(|refusal| match refusal {
                 plan::Refusal::Expired { nearest } => definition.refuse_expired(question.times.hull(), nearest),
+                plan::Refusal::Misfit => super::calls::refuse_misfit(definition, question),
                 plan::Refusal::OnlyTotals { exception, times } => {
                     self.refuse_groups(&notes, exception, blamed[exception], times)
                 }
