@@ -2,11 +2,11 @@
 
 import pytest
 
-from rollup_support import add, create_rollup, ready, refresh
+from rollup_support import add, check_before_and_after_refresh, create_rollup, ready, refresh
 
 
-def with_later_rollup(old, **options):
-    ready(old).cluster.installation.install()
+def with_later_rollup(old, partitioned=False, **options):
+    ready(old, partitioned).cluster.installation.install()
     db = old.connect()
     db.run("ALTER EXTENSION pg_sketch UPDATE")
     create_rollup(db, name="later", **options)
@@ -33,3 +33,24 @@ def test_it_captures_days_whatever_day_weeks_start_on(old):
     for _ in range(2):
         assert db.rows("SELECT bucket::date::text, events FROM later_1_week WHERE tenant = 77") == [("2024-03-10", 1)]
         db.run("CALL sketch.refresh('later')")
+
+
+@pytest.mark.parametrize(
+    "ddl",
+    [
+        "CREATE ROLE heir; ALTER TABLE events OWNER TO heir",
+        "CREATE TABLE may PARTITION OF events FOR VALUES FROM ('2024-05-01') TO ('2024-06-01')",
+        "CREATE TABLE may (LIKE events); INSERT INTO may VALUES ('2024-05-02', 1, 'eu', 5, 1);"
+        "ALTER TABLE events ATTACH PARTITION may FOR VALUES FROM ('2024-05-01') TO ('2024-06-01')",
+        "ALTER TABLE events ADD extra serial",
+        "ALTER TABLE events DROP note; ALTER TABLE events DISABLE TRIGGER ALL",
+        "CREATE INDEX extra ON events (tenant); DROP INDEX extra",
+        "CREATE OR REPLACE FUNCTION doubled(numeric) RETURNS numeric IMMUTABLE RETURN $1 + $1",
+        "CREATE FUNCTION f() RETURNS int RETURN 1; DROP FUNCTION f; CREATE SCHEMA s; DROP SCHEMA s",
+    ],
+)
+def test_its_ddl_needs_nothing_new(old, ddl):
+    old.run("CREATE FUNCTION doubled(numeric) RETURNS numeric IMMUTABLE RETURN 2 * $1")
+    db = with_later_rollup(old, partitioned=True, sum_columns="{twice}", expressions={"twice": "doubled(amount)"})
+    old.run(ddl)
+    check_before_and_after_refresh(db)
