@@ -101,7 +101,8 @@ BEGIN
     judged := $sql$ m%1$s, s%1$s, NULL::float8, NULL::integer, false,
       CASE WHEN s%1$s IS DISTINCT FROM m%1$s THEN 'different total' END $sql$;
   ELSIF m.kind = 'distinct' THEN
-    counted := CASE WHEN spills THEN 'count(DISTINCT m%1$s)' ELSE 'sketch_store.exact_count(m%1$s)' END;
+    counted := format(CASE WHEN spills THEN 'count(DISTINCT %s)' ELSE 'sketch_store.exact_count(%s)' END,
+                      sketch_internal.comparable_sql(r, m.number));
     judged := $sql$ coalesce(x%1$s, 0), %2$s.hll_estimate(s%1$s), (%2$s.hll_compare(s%1$s, x%1$s)).z_score,
       octet_length(s%1$s::bytea),
       -- Small sketches can be off by a handful of values more often than their bounds say.

@@ -26,9 +26,9 @@ BEGIN
   -- Unlike count(DISTINCT), a GROUP BY can hash and run in parallel.
   RETURN QUERY SELECT * FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
     'SELECT %1$s, count(m%2$s), coalesce(sum(events), 0)::bigint
-     FROM (SELECT m%2$s%5$s, count(*) FROM %4$s GROUP BY m%2$s%5$s) seen(m%2$s%3$s, events) GROUP BY ()%3$s',
+     FROM (SELECT %6$s%5$s, count(*) FROM %4$s GROUP BY 1%5$s) seen(m%2$s%3$s, events) GROUP BY ()%3$s',
     sketch_internal.dimensions_json_sql(r, grouped), measure, keys, sketch_internal.rows_sql(r, ranges, ARRAY[filter]),
-    labels
+    labels, sketch_internal.comparable_sql(r, measure)
   )) counts(dimensions jsonb, exact bigint, events bigint);
 END $$;
 COMMENT ON FUNCTION sketch_internal.exact_counts IS

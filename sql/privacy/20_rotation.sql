@@ -19,7 +19,7 @@ BEGIN
       USING HINT = 'No count can span that time. To drop those buckets, rotate with drop_expired => true.';
   END IF;
   PERFORM sketch_internal.set_key(r, boundary, new_key);
-  PERFORM sketch_internal.publish_definition(r.id);
+  PERFORM sketch_internal.require_keyable(r), sketch_internal.publish_definition(r.id);
 
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id ORDER BY number LOOP
     dropped := CASE WHEN drop_expired

@@ -23,17 +23,22 @@ COMMENT ON FUNCTION sketch_internal.input_formulas IS
 
 CREATE OR REPLACE FUNCTION sketch_internal.equality_sql(type oid) RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
+  IF sketch_internal.is_hash(type) THEN
+    RETURN NULL;
+  END IF;
   RETURN coalesce((
     SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
     FROM pg_opclass c JOIN pg_amop m ON m.amopfamily = c.opcfamily JOIN pg_operator o ON o.oid = m.amopopr
     WHERE c.opcmethod = (SELECT oid FROM pg_am WHERE amname = 'btree') AND c.opcdefault AND c.opcintype = type
       AND m.amoplefttype = type AND m.amoprighttype = type AND m.amopstrategy = 3), '=');
 END $$;
-COMMENT ON FUNCTION sketch_internal.equality_sql IS 'a type''s own =; that of pg_catalog would compare citext as text';
+COMMENT ON FUNCTION sketch_internal.equality_sql IS
+  'a type''s own =, since that of pg_catalog would compare citext as text; NULL for a hash, which is compared so';
 
 CREATE OR REPLACE FUNCTION sketch_internal.is_subject_sql(s sketch_internal.subject, stored_as text)
   RETURNS text IMMUTABLE LANGUAGE sql
-  RETURN stored_as || ' ' || (s).equals || ' ' || (s).literal;
+  RETURN coalesce(stored_as || ' ' || (s).equals || ' ' || (s).literal,
+                  stored_as || '::text = ' || (s).literal || '::text');
 COMMENT ON FUNCTION sketch_internal.is_subject_sql IS 'a condition that a column is the subject';
 
 CREATE OR REPLACE FUNCTION sketch_internal.subjects_rows_sql(

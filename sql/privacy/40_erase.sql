@@ -78,11 +78,13 @@ DECLARE
   moved tstzmultirange;
   l sketch_internal.level;
   replayed record;
+  history record;
 BEGIN
   PERFORM sketch_internal.require_same_meaning(r);
   -- These notes are for all tenants: the subject may be in a sketch of one that has no row of it left.
   PERFORM sketch_internal.request_rebuild(r, suspect + sketch_internal.noted(r));
   r := sketch_internal.catch_up(r);
+  history := sketch_internal.clear_history(r, s);
   SELECT range_agg(sketch_internal.instant(starts)) INTO moved FROM sketch_internal.late_change
   WHERE rollup_id = r.id AND has_moved;
   WITH listed AS (
@@ -93,7 +95,7 @@ BEGIN
     FROM sketch_internal.bucket b WHERE rollup_id = r.id AND starts < r.horizon
       -- A row that has moved away stays in the sketches.
       AND (events > 0 OR tstzrange(starts, ends) && moved)
-      AND tstzrange(starts, ends) && (SELECT sketch_internal.suspect_times(r, s, sketch_internal.expired(r)))
+      AND tstzrange(starts, ends) && history.suspect[b.level]
     RETURNING 1)
   SELECT evidence.buckets_dropped + count(*) FILTER (WHERE drop_expired),
          evidence.buckets_left + count(*) FILTER (WHERE NOT drop_expired)
@@ -107,7 +109,8 @@ BEGIN
     HAVING count(*) > 0;
     evidence.buckets_rebuilt := evidence.buckets_rebuilt + (
       SELECT count(*) FROM sketch_internal.buckets_in(
-        r, l.number, sketch_internal.buckets_around(affected + suspect, l.width, r.time_zone)));
+        r, l.number, sketch_internal.buckets_around(affected + suspect, l.width, r.time_zone)
+                     + history.cleared[l.number]));
     -- Findings can hold the subject's other labels too.
     PERFORM sketch_internal.forget_findings(r, l.number,
                                             sketch_internal.buckets_around(affected, l.width, r.time_zone));
@@ -186,6 +189,7 @@ BEGIN
   ELSIF num_nulls(value) > 0 THEN
     RAISE null_value_not_allowed USING MESSAGE = 'value must not be null', HINT = 'Give the identifier of the subject.';
   END IF;
+  PERFORM sketch_internal.require_hashed(input.name, input.formula, input.type, pg_typeof(value));
   -- concat uses the type's output function. A cast could be a user's code.
   s := (input.name, input.formula, sketch_internal.equality_sql(input.type),
     format('%L::%s', concat(value), format_type(input.type, -1)));

@@ -178,6 +178,7 @@ DECLARE
   o record;
 BEGIN
   PERFORM sketch_internal.create_inputs(r, time_column);
+  PERFORM sketch_internal.require_keyable(r);
   PERFORM sketch_internal.create_tables(r);
   FOR o IN SELECT * FROM sketch_internal.stored_parts(r.id) LOOP
     PERFORM CASE o.kind WHEN 'TABLE' THEN sketch_internal.protect_table(o.identity::regclass)
