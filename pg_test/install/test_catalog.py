@@ -49,8 +49,9 @@ def unpinned(db):
     """)
 
 
-def test_only_two_calls_keep_their_callers_search_path_and_they_keep_its_rights_too(db):
+def test_only_three_calls_keep_their_callers_search_path_and_they_keep_its_rights_too(db):
     as_caller = ["sketch.diagnose(pg_catalog.regclass,pg_catalog.text)", "sketch.refresh(pg_catalog.text,bigint)"]
+    as_caller.insert(1, "sketch.import_history(pg_catalog.text,interval,pg_catalog.regclass)")
     assert unpinned(db) == as_caller
     db.run("ALTER FUNCTION sketch.diagnose SECURITY DEFINER; GRANT EXECUTE ON FUNCTION sketch_internal.noted TO PUBLIC")
     assert len(set(unpinned(db)) - set(as_caller)) == 2

@@ -133,3 +133,34 @@ def test_rows_that_were_reloaded_go_too(events):
     assert erase(events, "tenant", TENANT) == (0, True) and traces(events, TENANT) == []
     events.run(f"DELETE FROM truth WHERE tenant = {TENANT}")
     check(events, truth="truth", units=["day"])
+
+
+@pytest.mark.parametrize("action", ["CASCADE", "SET NULL"])
+def test_a_foreign_key_takes_the_erasure_to_the_groups_of_another_table(db, action):
+    db.run(f"""
+        CREATE EXTENSION citext;
+        CREATE TABLE tenants (id citext PRIMARY KEY, at date);
+        CREATE TABLE orders (at date, shop citext REFERENCES tenants ON DELETE {action}, u int);
+        INSERT INTO tenants VALUES ('{REGION}', '2024-03-01'), ('b', '2024-03-01');
+        INSERT INTO orders SELECT date '2024-01-01' + n, upper(id), n FROM tenants, generate_series(0, 9) n;
+        SELECT sketch.create_rollup('visits', 'tenants', 'at', '{{id}}');
+        SELECT sketch.create_rollup('sold', 'orders', 'at', '{{u}}', '{{shop}}', levels => '{{1 day,1 month}}');
+        SELECT sketch.expire('sold', '2024-01-06')
+    """)
+    assert erase(db, "id", REGION) == (0, True) and traces(db, REGION.upper()) == []
+    exact = "SELECT shop, count(*) FROM orders WHERE shop IS NOT NULL OR at >= '2024-01-06' GROUP BY 1"
+    for level in ["day", "month"]:
+        assert_same(db, f"SELECT shop, sum(events) FROM sold_1_{level} GROUP BY 1", exact)
+
+
+def test_a_row_that_moved_across_the_horizon_leaves_no_group_behind(db):
+    db.run(f"""
+        CREATE TABLE days (at date PRIMARY KEY); INSERT INTO days VALUES ('2024-01-01');
+        CREATE TABLE events (at date REFERENCES days ON UPDATE CASCADE, tenant int, u int);
+        INSERT INTO events VALUES ('2024-01-01', {TENANT}, 1), ('2024-01-01', 1, 2);
+        SELECT sketch.create_rollup('visits', 'events', 'at', '{{u}}', '{{tenant}}');
+        SELECT sketch.expire('visits', '2024-02-01')
+    """)
+    db.run("UPDATE days SET at = '2024-03-01'")
+    assert erase(db, "tenant", TENANT) == (0, True) and traces(db, TENANT) == []
+    assert db.value("SELECT sum(events) FROM visits_1_day") == 1

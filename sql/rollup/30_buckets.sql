@@ -1,5 +1,12 @@
 -- Writing buckets. Callers hold the rollup's lock.
 
+CREATE OR REPLACE FUNCTION sketch_internal.wide_sql(r sketch_internal.rollup) RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN coalesce((SELECT 'octet_length(concat(d1)) > 250' FROM pg_attribute
+    WHERE attrelid = sketch_internal.level_table(r, 1)::regclass AND attname = 'd1' AND attlen < 0), 'false');
+END $$;
+COMMENT ON FUNCTION sketch_internal.wide_sql IS 'an expression for whether a row''s tenant is too long for a B-tree';
+
 CREATE OR REPLACE FUNCTION sketch_internal.replace_sql(
   r sketch_internal.rollup, level integer, condition text, query text, removed_columns text DEFAULT NULL
 ) RETURNS text STABLE LANGUAGE plpgsql AS $$
@@ -7,8 +14,6 @@ DECLARE
   dimensions integer[] := sketch_internal.all_dimensions(r);
   listed text := format('bucket%s, overflow%s', sketch_internal.columns_sql(', d%s', dimensions),
                         sketch_internal.columns_sql(', m%s', sketch_internal.all_measures(r)));
-  has_long_tenants boolean := EXISTS (SELECT FROM pg_attribute
-    WHERE attrelid = sketch_internal.level_table(r, level)::regclass AND attname = 'd1' AND attlen < 0);
 BEGIN
   -- Rows are stored in order, so that a range lies on few pages. MATERIALIZED keeps the planner from
   -- getting that order by sorting the raw rows.
@@ -18,7 +23,7 @@ BEGIN
     added AS (INSERT INTO %1$s (%3$s, wide) SELECT %3$s, %4$s FROM built ORDER BY bucket%6$s
               RETURNING bucket%6$s, overflow, m0)$sql$,
     sketch_internal.level_table(r, level), condition, listed,
-    CASE WHEN has_long_tenants THEN 'octet_length(concat(d1)) > 250' ELSE 'false' END, query,
+    sketch_internal.wide_sql(r), query,
     sketch_internal.columns_sql(', d%s', dimensions[:1]), ' RETURNING ' || removed_columns);
 END $$;
 COMMENT ON FUNCTION sketch_internal.replace_sql IS
