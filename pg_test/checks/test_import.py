@@ -220,9 +220,8 @@ def test_a_superuser_loads_shuffled_hours_across_a_change_of_clocks_and_a_long_t
     create_events(owner)
     owner.run("CREATE TABLE past (LIKE events)")
     fill(owner, rows=300, start="2024-03-07 00:00+00", table="past")
-    owner.run(
-        "UPDATE past SET region = (SELECT string_agg(md5(n::text), '') FROM generate_series(1, 200) n) WHERE region = 'us'"
-    )
+    long = "SELECT string_agg(md5(n::text), '') FROM generate_series(1, 200) n"
+    owner.run(f"UPDATE past SET region = ({long}) WHERE region = 'us'")
     create_rollup(owner, time_zone="America/New_York", dimensions="{region,tenant}")
     owner.run("SELECT sketch.expire('visits', '2024-03-20 05:00')")
     db.run(importing(db, history("hour") + " ORDER BY random()", "1 hour"))
