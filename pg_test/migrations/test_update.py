@@ -79,7 +79,8 @@ def test_everything_survives(old):
     db.run("REFRESH MATERIALIZED VIEW kept")
     after = contents(db, like=before)
     # The rows added since "kept" was made are in it now. No purge is safe until "secret" has caught up with "visits".
-    assert {key[0] for key in before if before[key] != after[key]} == {"kept", "horizons", "sketch.rollups"}
+    changed = {key[0] for key in before if before[key] != after[key]}
+    assert changed == {"kept", "horizons", "sketch.rollups", "sketch_internal.measure_kind"}
     assert db.rows("TABLE horizons") == [("visits", None), ("secret", None)]
     assert db.connect(name_of(reader)).rows("SELECT * FROM visits_1_week ORDER BY 1, 2, 3") == confined
     names.assert_filter_answers(db)

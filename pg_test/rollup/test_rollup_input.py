@@ -20,7 +20,7 @@ from rollup_support import add, check_before_and_after_refresh, count, create_ev
         ({"dimensions": "{user_id}"}, "42701", '"user_id"'),
         ({"dimensions": "{bucket}", "expressions": {"bucket": "1"}}, "42701", '"bucket"'),
         ({"dimensions": "{doc}", "expressions": {"doc": "note::json"}}, "42804", '"doc"'),
-        ({"distinct_columns": "{}"}, "22004", "distinct_columns"),
+        ({"time_column": None}, "22004", "time_column"),
         ({"distinct_columns": "{moods}"}, "0A000", "enum"),
         ({"expressions": {"user_id": "(user_id, note)"}}, "42804", "ARRAY["),
         ({"sum_columns": "{note}"}, "42804", '"note"'),

@@ -52,10 +52,6 @@ CREATE OR REPLACE AGGREGATE sketch_store.exact_count(anycompatible) (
 COMMENT ON AGGREGATE sketch_store.exact_count(anycompatible) IS
   'count(DISTINCT value) without a sort; it raises 54000 rather than pass twice the memory of a hash aggregate';
 
-CREATE OR REPLACE FUNCTION sketch_store.topk_agree(a @extschema@.topk, b @extschema@.topk) RETURNS boolean
-  IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_topk_agree';
-COMMENT ON FUNCTION sketch_store.topk_agree IS 'whether the totals and bounds of two summaries fit the same values';
-
 CREATE OR REPLACE FUNCTION sketch_internal.replayed_rows_sql(
   r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange
 ) RETURNS text STABLE LANGUAGE plpgsql AS $$
@@ -84,48 +80,34 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.replayed_rows_sql IS
   'what follows FROM to read raw rows, without the labels of tenants that a level stores as totals only';
 
--- In each template %1$s is the measure's number and %2$s the extension's schema. Of one group, mN is the value from the
--- source, xN the exact distinct count, and sN the stored value, which is NULL if it is damaged.
+CREATE OR REPLACE FUNCTION sketch_store.first_step(anyelement, anyelement) RETURNS anyelement
+  IMMUTABLE STRICT PARALLEL SAFE LANGUAGE sql SET search_path = pg_catalog, pg_temp AS 'SELECT $1';
+COMMENT ON FUNCTION sketch_store.first_step IS 'internal: supports first_of';
+
+CREATE OR REPLACE AGGREGATE sketch_store.first_of(anyelement) (
+  STYPE = anyelement, SFUNC = sketch_store.first_step, PARALLEL = SAFE);
+COMMENT ON AGGREGATE sketch_store.first_of(anyelement) IS 'the first value that is not NULL';
+
 CREATE OR REPLACE FUNCTION sketch_internal.comparison(
   r sketch_internal.rollup, m sketch_internal.measure, spills boolean, OUT replayed text, OUT stored text,
   OUT judged text
 ) STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  k sketch_internal.measure_kind := (SELECT known FROM sketch_internal.measure_kind known WHERE known.kind = m.kind);
-  counted text := 'NULL::bigint';
+  k sketch_internal.measure_kind := sketch_internal.kind_named(m.kind);
+  counted text := CASE WHEN NOT k.counts_distinct THEN 'NULL::bigint' WHEN spills THEN 'count(DISTINCT m%1$s)'
+                       ELSE 'sketch_store.exact_count(m%1$s)' END;
 BEGIN
-  replayed := sketch_internal.measures_sql(r, ARRAY[m.number], 'build');
-  stored := ', CASE WHEN (%2$s.sketch_verify(m%1$s::bytea)).ok THEN m%1$s END, NULL';
-  IF NOT k.is_sketch THEN
-    stored := ', m%1$s, NULL';
-    judged := $sql$ m%1$s, s%1$s, NULL::float8, NULL::integer, false,
-      CASE WHEN s%1$s IS DISTINCT FROM m%1$s THEN 'different total' END $sql$;
-  ELSIF m.kind = 'distinct' THEN
-    counted := CASE WHEN spills THEN 'count(DISTINCT m%1$s)' ELSE 'sketch_store.exact_count(m%1$s)' END;
-    judged := $sql$ coalesce(x%1$s, 0), %2$s.hll_estimate(s%1$s), (%2$s.hll_compare(s%1$s, x%1$s)).z_score,
-      octet_length(s%1$s::bytea),
-      -- Small sketches can be off by a handful of values more often than their bounds say.
-      abs(%2$s.hll_estimate(s%1$s) - x%1$s) > 8
-        AND NOT (%2$s.hll_compare(s%1$s, x%1$s, 1 - 1e-15::float8)).within_bounds,
-      CASE WHEN sketch_store.hll_agree(s%1$s, m%1$s) THEN NULL
-           WHEN (%2$s.sketch_info(s%1$s)).hash <> (%2$s.sketch_info(m%1$s)).hash THEN 'different key'
-           ELSE 'different sketch' END $sql$;
-  ELSE
-    -- With many more counters, the replay is exact or its bounds are much narrower.
-    replayed := format(', ' || k.build_sql || ' AS %1$s', 'm' || m.number,
-                       least(100000, greatest(10000, 10 * m.parameter::integer)), '@extschema@');
-    judged := $sql$ coalesce(%2$s.topk_total(m%1$s), 0), %2$s.topk_total(s%1$s), NULL::float8,
-      octet_length(s%1$s::bytea), false,
-      CASE WHEN NOT sketch_store.topk_agree(s%1$s, m%1$s) THEN 'counts out of bounds'
-           WHEN (%2$s.sketch_info(s%1$s)).parameters ->> 'k' <> %4$L THEN 'different sketch' END $sql$;
-  END IF;
-  replayed := replayed || format(', ' || counted || ' AS x%1$s', m.number);
-  stored := format(stored, m.number, '@extschema@');
-  judged := format('(%1$s, %3$L::boolean, s%1$s IS NULL, ' || judged || ')',
-                   m.number, '@extschema@', k.is_sketch, m.parameter);
+  replayed := coalesce(format(', ' || k.replay_sql || ' AS %1$s', 'm' || m.number, m.parameter, '@extschema@'),
+                       sketch_internal.measures_sql(r, ARRAY[m.number], 'build'))
+              || format(', ' || counted || ' AS x%1$s', m.number);
+  stored := format(CASE WHEN k.is_sketch THEN ', CASE WHEN (%2$s.sketch_verify(m%1$s::bytea)).ok THEN m%1$s END, NULL'
+                        ELSE ', m%1$s, NULL' END, m.number, '@extschema@');
+  judged := format('(%1$s, %4$L::boolean, %5$L::boolean AND s%1$s IS NULL, ' || k.judge_sql || ')',
+                   m.number, m.parameter, '@extschema@',
+                   (SELECT is_reported FROM sketch_internal.measure_names(r) WHERE number = m.number), k.is_sketch);
 END $$;
 COMMENT ON FUNCTION sketch_internal.comparison IS
-  'the SQL that replays a measure, reads it as stored, and judges the two: by bytes, or for a topk by bounds';
+  'the SQL that replays a measure, reads it as stored, and judges the two as its kind says';
 
 CREATE OR REPLACE FUNCTION sketch_internal.comparison_sql(
   r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange, spills boolean
@@ -149,16 +131,16 @@ BEGIN
              count(*) FILTER (WHERE is_stored) AS copies, bool_and(is_stored) AS is_surplus%11$s
       FROM sides %5$s),
     judged AS (
-      SELECT bucket, dimensions, number, is_sketch, exact, estimate, z_score, m0, bytes, is_outlier,
+      SELECT bucket, dimensions, number, is_reported, exact, estimate, z_score, m0, bytes, is_outlier, difference,
              CASE WHEN copies = 0 THEN 'missing group' WHEN copies > 1 THEN 'duplicate group'
-                  WHEN is_sketch AND is_unread THEN 'damaged' WHEN NOT %13$L::boolean THEN NULL
+                  WHEN is_damaged THEN 'damaged' WHEN NOT %13$L::boolean THEN NULL
                   WHEN is_surplus THEN 'surplus group' ELSE difference END AS problem
       FROM pairs, LATERAL (VALUES %12$s)
-        columns(number, is_sketch, is_unread, exact, estimate, z_score, bytes, is_outlier, difference))
+        columns(number, is_reported, is_damaged, exact, estimate, z_score, bytes, is_outlier, difference))
     SELECT bucket, dimensions, number, CASE WHEN %13$L THEN exact END::numeric, estimate::numeric, z_score, m0, bytes,
            CASE WHEN problem IS NOT NULL THEN 'mismatch' WHEN NOT %13$L::boolean THEN 'no_source'
                 WHEN is_outlier THEN 'outlier' ELSE 'ok' END, problem
-    FROM judged WHERE is_sketch OR problem = 'different total' $sql$,
+    FROM judged WHERE is_reported OR problem = difference $sql$,
     sketch_internal.bucket_sql(r, 'at', l.width), sketch_internal.columns_sql(', d%s', dimensions),
       lists.replayed,
     sketch_internal.replayed_rows_sql(r, l, CASE WHEN has_source THEN ranges ELSE '{}' END),
@@ -166,8 +148,8 @@ BEGIN
     sketch_internal.level_table(r, l.number),
     sketch_internal.ranges_sql('bucket', ranges), sketch_internal.dimensions_json_sql(r, dimensions[:1]),
     sketch_internal.dimensions_json_sql(r, dimensions),
-    sketch_internal.columns_sql(', (array_agg(m%1$s) FILTER (WHERE is_stored))[1] AS s%1$s, max(x%1$s) AS x%1$s'
-                                ', (array_agg(m%1$s) FILTER (WHERE NOT is_stored))[1] AS m%1$s', measures),
+    sketch_internal.columns_sql(', sketch_store.first_of(m%1$s) FILTER (WHERE is_stored) AS s%1$s, max(x%1$s) AS x%1$s'
+                                ', sketch_store.first_of(m%1$s) FILTER (WHERE NOT is_stored) AS m%1$s', measures),
     lists.judged, has_source);
 END $$;
 COMMENT ON FUNCTION sketch_internal.comparison_sql IS
@@ -246,11 +228,9 @@ BEGIN
   IF sketch_internal.all_dimensions(r) = '{}' THEN
     RETURN;
   END IF;
-  SELECT string_agg(format(
-    ' AND ' || CASE WHEN NOT is_sketch THEN '%s IS NOT DISTINCT FROM %s'
-                    WHEN kind = 'distinct' THEN 'sketch_store.hll_agree(%s, %s)'
-                    ELSE 'sketch_store.topk_agree(%s, %s)' END,
-    format('(array_agg(m%s))[1]', number), format('(array_agg(m%s))[2]', number)), '')
+  SELECT string_agg(format(' AND ' || (declared).agree_sql,
+    format('sketch_store.first_of(m%s) FILTER (WHERE side = 0)', number),
+    format('sketch_store.first_of(m%s) FILTER (WHERE side > 0)', number), '@extschema@'), '')
   INTO agreement FROM sketch_internal.measure_names(r);
   FOR starts IN SELECT * FROM sketch_internal.query_as(owner, format(
     'SELECT DISTINCT bucket FROM %s AND %s', stored, sketch_internal.ranges_sql('bucket', ranges)
@@ -302,7 +282,8 @@ BEGIN
     UNION ALL SELECT old.starts, old.dimensions, measure, exact, estimate, z_score, old.events, bytes, verdict, problem
               FROM totals, sketch_internal.findings_of(r, l.number, totals.starts) old
               WHERE old.version IS NOT DISTINCT FROM totals.version
-                AND is_expired AND old.dimensions IS NOT NULL AND exact IS NOT NULL AND problem <> 'damaged'
+                AND is_expired AND old.dimensions IS NOT NULL
+                AND (exact IS NOT NULL OR problem ^@ 'different') AND problem <> 'damaged'
     UNION ALL SELECT starts, NULL, 0, events, stored, NULL, NULL, NULL, 'mismatch', 'different total' FROM totals
               WHERE is_expired AND events <> stored
     UNION ALL SELECT starts, NULL, 0, 0, 0, NULL, 0, NULL, CASE WHEN is_expired THEN 'no_source' ELSE 'ok' END, NULL

@@ -21,15 +21,15 @@ BEGIN
   SELECT r.id, began_at, l.number, m.number, greatest(spanned.buckets, filled.buckets),
          greatest(0, spanned.buckets - filled.buckets), summary.*, r.refresh_duration
   FROM filled, spanned, sketch_internal.measure_names(r) m, LATERAL (
-    SELECT count(*) FILTER (WHERE measure = m.number), count(*) FILTER (WHERE verdict = 'mismatch'),
+    SELECT count(*) FILTER (WHERE measure = m.number AND is_group), count(*) FILTER (WHERE verdict = 'mismatch'),
            count(*) FILTER (WHERE verdict = 'outlier'), avg(abs(error)) FILTER (WHERE measure = m.number),
            max(abs(error)) FILTER (WHERE measure = m.number), avg(error) FILTER (WHERE measure = m.number),
-           1 - sum(exact) FILTER (WHERE measure = m.number AND m.kind = 'distinct')
+           1 - sum(exact) FILTER (WHERE measure = m.number AND (m.declared).counts_distinct)
                / nullif(sum(events) FILTER (WHERE measure = m.number), 0), avg(bytes)
-    -- A wrong sum or row count is a mismatch of every sketch column.
+    -- A wrong measure that is not reported itself is a mismatch of every one that is.
     FROM found WHERE measure = m.number OR measure IN (SELECT number FROM sketch_internal.measure_names(r)
-      WHERE NOT is_sketch)
-  ) summary WHERE m.is_sketch AND filled.first IS NOT NULL;
+      WHERE NOT is_reported)
+  ) summary WHERE m.is_reported AND filled.first IS NOT NULL;
 END $$;
 COMMENT ON FUNCTION sketch_internal.record_drift IS 'sums up what one reconciliation found at one level';
 

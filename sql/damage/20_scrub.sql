@@ -121,7 +121,8 @@ BEGIN
     END IF;
     CONTINUE WHEN c.relam <> (SELECT oid FROM pg_am WHERE amname = 'bloom_filter')
               AND (c.relkind NOT IN ('r', 'm', 'p', 'f') OR NOT EXISTS (
-                SELECT FROM pg_attribute WHERE attrelid = c.oid AND sketch_internal.holds_sketches(atttypid)));
+                SELECT FROM pg_attribute WHERE attrelid = c.oid AND sketch_internal.holds_sketches(atttypid)))
+              AND (c.relkind <> 'r' OR sketch_internal.rollup_of_part(c.oid::regclass::text) IS NULL);
     is_fit := is_fit OR c.relkind <> 'f';
     CONTINUE WHEN c.relkind IN ('p', 'I');
     IF c.relkind = 'f' OR (c.relpersistence = 'u' AND pg_is_in_recovery()) THEN

@@ -19,9 +19,10 @@ CREATE OR REPLACE FUNCTION sketch.grant_reader(
 DECLARE
   r sketch_internal.rollup := sketch_internal.owned_rollup(rollup);
   sized_by integer[] := ARRAY(
-    SELECT number FROM sketch_internal.measure
-    WHERE rollup_id = r.id AND kind = 'distinct' AND min_group_size IS NOT NULL
+    SELECT number FROM sketch_internal.measure_names(r) WHERE (declared).counts_distinct AND min_group_size IS NOT NULL
     ORDER BY number);
+  withheld text := (SELECT string_agg(shown_as, ', ' ORDER BY number) FROM sketch_internal.measure_names(r)
+                    WHERE (declared).number_shows_values);
 BEGIN
   IF NOT EXISTS (SELECT FROM pg_roles WHERE oid = role) THEN
     RAISE undefined_object USING MESSAGE = format('role %s does not exist', coalesce(role::text, 'null')),
@@ -30,6 +31,11 @@ BEGIN
     RAISE invalid_parameter_value USING
       MESSAGE = format('min_group_size must be at least 1, not %s', coalesce(min_group_size::text, 'null')),
       HINT = 'Leave it and size_column out to show every group.';
+  ELSIF min_group_size IS NOT NULL AND sized_by = '{}' THEN
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('rollup "%s" has no distinct column for min_group_size to apply to', r.name),
+      DETAIL = 'Many rows can be of one person.',
+      HINT = 'Leave min_group_size out, or grant a rollup that has the person among its distinct_columns.';
   ELSIF size_column IS NOT NULL THEN
     sized_by := ARRAY[sketch_internal.measure_number(r, size_column, 'distinct')];
   END IF;
@@ -38,6 +44,10 @@ BEGIN
   INSERT INTO sketch_internal.reader
   VALUES (r.id, role, coalesce(filter, '{}'), min_group_size, sized_by, sketches IS TRUE, top_values IS TRUE,
           sketch_internal.store_filter(r, sketch_internal.checked_filter(r, filter)));
+  IF top_values IS NOT TRUE AND withheld IS NOT NULL THEN
+    RAISE NOTICE 'role % will read % as NULL', role, withheld
+      USING HINT = 'Each is the value of one row. To show them, pass top_values => true.';
+  END IF;
   IF has_table_privilege(role, r.source, 'SELECT') AND NOT (SELECT relrowsecurity FROM pg_class
     WHERE oid = r.source) THEN
     RAISE WARNING 'role % can read table %, so this grant does not confine it', role, r.source

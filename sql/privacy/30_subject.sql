@@ -15,8 +15,9 @@ BEGIN
                   r.id || i.stored_as)
   FROM sketch_internal.inputs(r) i JOIN pg_attribute a ON (a.attrelid, a.attname) = (inputs, i.stored_as::name)
   JOIN pg_attribute previous ON (previous.attrelid, previous.attnum) = (inputs, a.attnum - 1)
-  WHERE i.kind IN ('distinct', 'dimension', 'topk')
-  ORDER BY array_position('{distinct,dimension,topk}', i.kind), a.attnum;
+  LEFT JOIN sketch_internal.measure_kind k ON k.kind = i.kind
+  WHERE i.kind = 'dimension' OR k.names_subject
+  ORDER BY k.may_hold_sql IS NULL, a.attnum;
 END $$;
 COMMENT ON FUNCTION sketch_internal.input_formulas IS
   'the inputs that can name a subject; rollups of one source have the same formula for the same column or expression';
@@ -61,13 +62,13 @@ BEGIN
     SELECT string_agg(CASE i.kind
       WHEN 'dimension' THEN format('(%s OR overflow IS NOT NULL AND %L)',
                                    sketch_internal.is_subject_sql(s, i.stored_as), i.stored_as <> 'd1')
-      -- A sketch that changes when a value is added did not hold it.
       ELSE format('CASE WHEN NOT (%s.sketch_verify(%s::bytea)).ok THEN true %s END', '@extschema@', i.stored_as, (
-        SELECT string_agg(
-          format('WHEN bucket < %1$L THEN sketch_store.hll_agree(sketch_store.hll_add(%2$s, %3$s), %2$s)',
-                 p.ends, i.stored_as, p.hashed), ' ' ORDER BY p.starts)
+        SELECT string_agg(format('WHEN bucket < %4$L THEN ' || k.may_hold_sql, i.stored_as,
+                                 CASE WHEN k.is_keyed THEN p.hashed ELSE s.literal END, '@extschema@', p.ends),
+                          ' ' ORDER BY p.starts)
         FROM sketch_internal.key_periods(r, s.literal) p)) END, ' AND ')
-    FROM sketch_internal.input_formulas(r) i WHERE i.formula = s.formula AND i.kind <> 'topk'), 'true');
+    FROM sketch_internal.input_formulas(r) i LEFT JOIN sketch_internal.measure_kind k USING (kind)
+    WHERE i.formula = s.formula AND (i.kind = 'dimension' OR k.may_hold_sql IS NOT NULL)), 'true');
 END $$;
 COMMENT ON FUNCTION sketch_internal.may_hold_sql IS
   'a condition that is false only for stored groups that the subject had no row in';

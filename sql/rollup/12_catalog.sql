@@ -48,7 +48,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.match_name(given text, names text[])
 BEGIN
   RETURN coalesce(array_position(names, given),
                   (SELECT min(place) FROM unnest(names) WITH ORDINALITY known(name, place)
-                   WHERE lower(name) = lower(given) HAVING count(*) = 1));
+                   WHERE lower(name) = lower(given) HAVING count(DISTINCT name) = 1));
 END $$;
 COMMENT ON FUNCTION sketch_internal.match_name IS
   'the place of a name in a list: as spelled, or else in any letter case if only one fits';
@@ -111,10 +111,21 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.time_column IS 'the time column of the source, under its present name';
 
-CREATE OR REPLACE FUNCTION sketch_internal.measure_names(r sketch_internal.rollup)
-  RETURNS TABLE (number integer, kind text, is_sketch boolean, name text, shown_as text) STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.kind_named(name text) RETURNS sketch_internal.measure_kind
+  STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN QUERY SELECT m.number, m.kind, k.is_sketch, m.name, k.sketch_prefix || m.name
+  RETURN (SELECT k FROM sketch_internal.measure_kind k WHERE kind = name);
+END $$;
+COMMENT ON FUNCTION sketch_internal.kind_named IS 'what a kind of measure declares';
+
+CREATE OR REPLACE FUNCTION sketch_internal.measure_names(r sketch_internal.rollup) RETURNS TABLE (
+  number integer, kind text, is_sketch boolean, name text, shown_as text, is_reported boolean,
+  declared sketch_internal.measure_kind
+) STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN QUERY SELECT m.number, m.kind, k.is_sketch, m.name, k.sketch_prefix || m.name,
+                      k.is_sketch OR (m.number = 0 AND NOT bool_or(k.is_sketch) OVER ()), k
   FROM sketch_internal.measure m JOIN sketch_internal.measure_kind k USING (kind) WHERE m.rollup_id = r.id;
 END $$;
-COMMENT ON FUNCTION sketch_internal.measure_names IS 'the measures of a rollup, named as in its views of sketches';
+COMMENT ON FUNCTION sketch_internal.measure_names IS
+  'the measures of a rollup, named as in its views of sketches; a check reports on each sketch, or else on the rows';

@@ -31,6 +31,10 @@ COMMENT ON FUNCTION sketch_internal.key_periods IS
 CREATE OR REPLACE FUNCTION sketch_internal.set_key(r sketch_internal.rollup, starts timestamptz, secret text)
   RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+  IF NOT EXISTS (SELECT FROM sketch_internal.measure_names(r) WHERE (declared).is_keyed) THEN
+    RAISE invalid_parameter_value USING MESSAGE = format('rollup "%s" has no column for a key to cover', r.name),
+      HINT = 'A key covers only distinct_columns.';
+  END IF;
   secret := coalesce(secret, gen_random_uuid()::text || gen_random_uuid()::text);
   -- Raises if the key is too short.
   PERFORM sketch_store.sketch_keyed(0, secret);

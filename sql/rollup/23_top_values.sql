@@ -22,6 +22,10 @@ CREATE OR REPLACE AGGREGATE sketch_store.topk_add_abridged_agg(value anycompatib
 COMMENT ON AGGREGATE sketch_store.topk_add_abridged_agg(anycompatible, integer) IS
   'as topk_add_agg, but a long value is counted whole and listed by its start, length and hash';
 
+CREATE OR REPLACE FUNCTION sketch_store.topk_agree(a @extschema@.topk, b @extschema@.topk) RETURNS boolean
+  IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_topk_agree';
+COMMENT ON FUNCTION sketch_store.topk_agree IS 'whether the totals and bounds of two summaries fit the same values';
+
 CREATE OR REPLACE FUNCTION sketch.top_values(
   rollup text, column_name text, starts timestamptz DEFAULT '-infinity', ends timestamptz DEFAULT 'infinity',
   n integer DEFAULT 10, group_by text[] DEFAULT '{}', filter jsonb DEFAULT NULL

@@ -13,9 +13,12 @@ BEGIN
   RETURN concat('bucket timestamptz',
     (SELECT string_agg(', ' || sketch_internal.column_sql(a), '' ORDER BY a.attnum) FROM pg_attribute a
      WHERE a.attrelid = sketch_internal.store(r, 'rows')::regclass AND a.attname ~ '^d[0-9]+$'),
-    (SELECT string_agg(format(', m%s %s', m.number, CASE WHEN wants_sketches THEN k.stored_type ELSE k.number_type END),
-                       '' ORDER BY m.number = 0, m.number)
-     FROM sketch_internal.measure m JOIN sketch_internal.measure_kind k USING (kind) WHERE m.rollup_id = r.id));
+    (SELECT string_agg(', ' || CASE type WHEN 'anyelement' THEN sketch_internal.column_sql(a)
+                               ELSE format('m%s %s', m.number, type) END, '' ORDER BY m.number = 0, m.number)
+     FROM sketch_internal.measure m JOIN sketch_internal.measure_kind k USING (kind)
+     LEFT JOIN pg_attribute a ON a.attrelid = sketch_internal.store(r, 'rows')::regclass AND attname = 'm' || m.number,
+       LATERAL (SELECT CASE WHEN wants_sketches THEN k.stored_type ELSE k.number_type END) shown(type)
+     WHERE m.rollup_id = r.id));
 END $$;
 COMMENT ON FUNCTION sketch_internal.column_types_sql IS 'the definitions of the bucket, dimension and measure columns';
 

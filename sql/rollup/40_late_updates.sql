@@ -49,7 +49,7 @@ BEGIN
     SELECT FROM pg_attribute
     WHERE attrelid = format('sketch_store.rollup_%s_late_rows', rollup)::regclass AND attnum = ANY (changed_inputs)
       AND attname NOT IN (SELECT 'm' || number FROM sketch_internal.measure JOIN sketch_internal.measure_kind
-                          USING (kind) WHERE rollup_id = rollup AND is_sketch));
+                          USING (kind) WHERE rollup_id = rollup AND NOT adds_up));
   RETURN is_restated;
 END $$;
 COMMENT ON FUNCTION sketch_internal.is_restated IS

@@ -90,49 +90,31 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.summand_sql IS 'an expression for a number, to the last digit that it prints with';
 
-CREATE OR REPLACE FUNCTION sketch_internal.input_sql(name text, kind text, expression text, a pg_attribute)
-  RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.input_sql(
+  r sketch_internal.rollup, name text, kind text, expression text, a pg_attribute
+) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
   type oid := sketch_internal.base_type(a.atttypid);
+  input_function text := (sketch_internal.kind_named(kind)).input_function;
+  taken text;
 BEGIN
-  IF kind = 'sum' AND type <> ALL ('{int2,int4,int8,numeric,float4,float8,money}'::regtype[]) THEN
-    RAISE datatype_mismatch USING MESSAGE = format('cannot sum column "%s" of type %s', name, type::regtype),
-      HINT = 'Turn it into a number in expressions.';
-  ELSIF kind NOT IN ('dimension', 'sum') AND sketch_internal.holds_enum(type, a.attcollation) THEN
-    RAISE feature_not_supported USING
-      MESSAGE = format('cannot count column "%s" of type %s in a rollup', name, type::regtype),
-      DETAIL = 'Renaming an enum label would change its hash.',
-      HINT = 'Make it a dimension, or count a text column.';
+  IF input_function IS NOT NULL THEN
+    EXECUTE format('SELECT sketch_internal.%I($1, $2, $3, $4, $5)', input_function)
+    INTO taken USING r, name, expression, type, a.attcollation;
+    RETURN taken;
+  ELSIF kind <> 'dimension' THEN
+    RAISE feature_not_supported USING MESSAGE = format('a measure of kind "%s" cannot take column "%s"', kind, name),
+      HINT = 'That kind declares no input.';
   END IF;
-  IF kind = 'dimension' THEN
+  BEGIN
     EXECUTE format('SELECT NULL::%s ORDER BY 1', format_type(type, -1));
-  END IF;
-  RETURN CASE kind WHEN 'sum' THEN sketch_internal.summand_sql(expression, type)
-                   ELSE format('(%s)::%s', expression, format_type(type, -1)) END;
-EXCEPTION WHEN undefined_function THEN
-  RAISE datatype_mismatch USING MESSAGE = format('cannot group by column "%s" of type %s', name, type::regtype),
-    HINT = 'Cast it in expressions to a type that can be sorted.';
+  EXCEPTION WHEN undefined_function THEN
+    RAISE datatype_mismatch USING MESSAGE = format('cannot group by column "%s" of type %s', name, type::regtype),
+      HINT = 'Cast it in expressions to a type that can be sorted.';
+  END;
+  RETURN format('(%s)::%s', expression, format_type(type, -1));
 END $$;
 COMMENT ON FUNCTION sketch_internal.input_sql IS 'an expression for a column as a rollup takes it, or an error';
-
-CREATE OR REPLACE FUNCTION sketch_internal.keywords_sql(r sketch_internal.rollup, name text, expression text, type oid)
-  RETURNS text STABLE LANGUAGE plpgsql AS $$
-DECLARE
-  config regconfig := (SELECT min(parsed_by) FROM sketch_internal.measure WHERE rollup_id = r.id);
-BEGIN
-  IF config IS NULL THEN
-    RAISE null_value_not_allowed USING MESSAGE = format('keyword column "%s" needs a text_search_config', name),
-      HINT = 'Name one from pg_ts_config, such as ''english'' or ''simple''.';
-  ELSIF (SELECT typcategory FROM pg_type WHERE oid = type) <> 'S' THEN
-    RAISE datatype_mismatch USING
-      MESSAGE = format('cannot take keywords from column "%s" of type %s', name, type::regtype),
-      HINT = 'Turn it into text in expressions.';
-  END IF;
-  -- A tsvector holds 1 MB at most, and one long row must not stop every refresh.
-  RETURN format('pg_catalog.tsvector_to_array(pg_catalog.to_tsvector(%L::pg_catalog.regconfig, '
-                'pg_catalog.left((%s)::pg_catalog.text, 50000)))', config::oid, expression);
-END $$;
-COMMENT ON FUNCTION sketch_internal.keywords_sql IS 'an expression for the keywords of a text, each once';
 
 CREATE OR REPLACE FUNCTION sketch_internal.create_inputs(r sketch_internal.rollup, time_column name)
   RETURNS void LANGUAGE plpgsql AS $$
@@ -147,10 +129,9 @@ BEGIN
   PERFORM sketch_internal.create_input_view(r, 'probe',
     (SELECT string_agg(format('(%s) AS %s', expression, stored_as), ', ') FROM sketch_internal.inputs(r)),
     r.source::text);
-  SELECT format('%s%s AS counted, %s', times, ' AND (' || r.predicate || E'\n)',
-      string_agg(CASE i.kind WHEN 'keywords' THEN sketch_internal.keywords_sql(r, i.name, i.expression, a.atttypid)
-                 ELSE sketch_internal.input_sql(i.name, i.kind, i.expression, a) END
-                 || ' AS ' || i.stored_as, ', ' ORDER BY a.attnum))
+  SELECT format('%s%s AS counted%s', times, ' AND (' || r.predicate || E'\n)', string_agg(
+      format(', %s AS %s', sketch_internal.input_sql(r, i.name, i.kind, i.expression, a), i.stored_as),
+      '' ORDER BY a.attnum))
   INTO select_list
   FROM sketch_internal.inputs(r) i
   JOIN pg_attribute a ON a.attrelid = sketch_internal.store(r, 'probe')::regclass AND a.attname = i.stored_as;

@@ -18,14 +18,9 @@ CREATE OR REPLACE FUNCTION sketch_internal.column_comments(r sketch_internal.rol
 BEGIN
   RETURN format('the start of the bucket; for its date, use bucket AT TIME ZONE %L', r.time_zone)
     || ARRAY(SELECT 'a dimension, to filter or group by' FROM sketch_internal.dimension WHERE rollup_id = r.id)
-    || ARRAY(SELECT format(CASE
-         WHEN kind = 'count' THEN 'the number of source rows; add it up with sum'
-         WHEN kind = 'sum' THEN 'the exact sum of %s; add it up with sum'
-         WHEN kind = 'distinct' AND wants_sketches THEN 'a sketch of %s; count distinct with hll_estimate_agg(%1$I)'
-         WHEN kind = 'distinct' THEN 'about how many distinct %s this one row has; never add it up'
-         WHEN wants_sketches THEN 'a summary of the most frequent values in %s; merge it with topk_merge_agg'
-         ELSE 'how many values were counted in %s; add it up with sum' END, name)
-       FROM sketch_internal.measure WHERE rollup_id = r.id ORDER BY number = 0, number)
+    || ARRAY(SELECT format(CASE WHEN wants_sketches THEN sketch_comment ELSE number_comment END, name)
+             FROM sketch_internal.measure JOIN sketch_internal.measure_kind USING (kind)
+             WHERE rollup_id = r.id ORDER BY number = 0, number)
     || text 'whether the bucket is behind the watermark, so that a change to it is listed in sketch.corrections';
 END $$;
 COMMENT ON FUNCTION sketch_internal.column_comments IS 'what a BI tool shows beside each column of a view, in order';

@@ -200,24 +200,23 @@ COMMENT ON FUNCTION sketch_internal.install_rollup IS
   'makes the tables, views and triggers of a rollup that is in the catalog';
 
 CREATE OR REPLACE FUNCTION sketch.create_rollup(
-  name text, source regclass, time_column text, distinct_columns text[], dimensions text[] DEFAULT '{}',
+  name text, source regclass, time_column text, distinct_columns text[] DEFAULT '{}', dimensions text[] DEFAULT '{}',
   sum_columns text[] DEFAULT '{}', expressions jsonb DEFAULT '{}', predicate text DEFAULT NULL,
   levels interval[] DEFAULT NULL, lateness interval DEFAULT '15 minutes', time_zone text DEFAULT 'UTC',
   retention jsonb DEFAULT '{}', source_retention interval DEFAULT NULL, max_groups integer DEFAULT 10000,
   log2m integer DEFAULT 14, keyed boolean DEFAULT false, topk_columns text[] DEFAULT '{}',
-  keyword_columns text[] DEFAULT '{}', text_search_config regconfig DEFAULT NULL, k integer DEFAULT 1000
+  keyword_columns text[] DEFAULT '{}', text_search_config regconfig DEFAULT NULL, k integer DEFAULT 1000,
+  min_columns text[] DEFAULT '{}', max_columns text[] DEFAULT '{}'
 ) RETURNS text LANGUAGE sketch_definer AS $$
 DECLARE
   r sketch_internal.rollup;
   time_attribute pg_attribute;
   time_type regtype;
 BEGIN
-  IF num_nulls(nullif(name, ''), source, time_column, nullif(distinct_columns, '{}'),
-               lateness, time_zone, max_groups, log2m) > 0 THEN
+  IF num_nulls(nullif(name, ''), source, time_column, lateness, time_zone, max_groups, log2m) > 0 THEN
     RAISE null_value_not_allowed USING
-      MESSAGE = 'name, source, time_column, distinct_columns, lateness, time_zone, max_groups and log2m '
-                'must not be null or empty',
-      HINT = 'The first four are required. Leave the others out for their defaults.';
+      MESSAGE = 'name, source, time_column, lateness, time_zone, max_groups and log2m must not be null or empty',
+      HINT = 'The first three are required. Leave the others out for their defaults.';
   ELSIF pg_has_role(sketch_internal.caller(), sketch_internal.owner_of(source), 'USAGE') IS NOT TRUE THEN
     RAISE insufficient_privilege USING
       MESSAGE = format('must be owner of table %s', source),
@@ -258,11 +257,12 @@ BEGIN
   FROM sketch_internal.resolve_inputs(source, dimensions, expressions) i;
   INSERT INTO sketch_internal.measure VALUES (r.id, 0, 'events', 'count');
   INSERT INTO sketch_internal.measure
-  SELECT r.id, row_number() OVER (ORDER BY place, i.number), i.name, kind, i.expression, parameter,
-         CASE kind WHEN 'keywords' THEN text_search_config::text END
-  FROM (VALUES (1, 'distinct', distinct_columns, log2m::text), (2, 'sum', sum_columns, NULL),
-               (3, 'topk', topk_columns, k::text), (4, 'keywords', keyword_columns, k::text))
-         kinds(place, kind, names, parameter),
+  SELECT r.id, row_number() OVER (ORDER BY place, i.number), i.name, kind, i.expression, parameter, parsed_by
+  FROM (VALUES (1, 'distinct', distinct_columns, log2m::text, NULL), (2, 'sum', sum_columns, NULL, NULL),
+               (3, 'topk', topk_columns, k::text, NULL),
+               (4, 'keywords', keyword_columns, k::text, text_search_config::text),
+               (5, 'min', min_columns, NULL, NULL), (6, 'max', max_columns, NULL, NULL))
+         kinds(place, kind, names, parameter, parsed_by),
        sketch_internal.resolve_inputs(source, names, expressions) i;
   PERFORM sketch_internal.set_key(r, '-infinity', NULL) WHERE keyed;
   PERFORM sketch_internal.check_names(r, expressions);

@@ -117,7 +117,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.rollup_status() RETURNS TABLE (
   watermark timestamptz, horizon timestamptz, pending_buckets bigint, overflowing_buckets bigint, bytes bigint,
   last_refresh timestamptz, last_refresh_duration interval, keyed_since timestamptz, topk_columns text[],
   keyword_columns text[], text_search_config text, pending_notes bigint, oldest_pending timestamptz, last_error text,
-  problem text
+  problem text, min_columns text[], max_columns text[]
 ) STABLE LANGUAGE sketch_definer AS $$
 BEGIN
   RETURN QUERY
@@ -131,7 +131,7 @@ BEGIN
     (SELECT count(*) FROM sketch_internal.bucket b WHERE b.rollup_id = r.id AND b.overflows), seen.bytes,
     r.refreshed_at, r.refresh_duration, (SELECT max(h.starts) FROM sketch_internal.hash_key h WHERE h.rollup_id = r.id),
     private.topks, private.keywords, private.parsed_by, seen.pending_notes, seen.oldest_pending,
-    f.error_code || coalesce(': ' || private.message, ''), sketch_internal.problem(r)
+    f.error_code || coalesce(': ' || private.message, ''), sketch_internal.problem(r), private.mins, private.maxes
   FROM sketch_internal.rollup r CROSS JOIN sketch_internal.inspect(r) seen
   LEFT JOIN sketch_internal.refresh_failure f ON f.rollup_id = r.id
   LEFT JOIN LATERAL (
@@ -141,6 +141,8 @@ BEGIN
        FROM sketch_internal.inputs(r) i WHERE i.expression LIKE E'%\n') AS expressions,
       coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'distinct'), '{}') AS distincts,
       coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'sum'), '{}') AS sums,
+      coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'min'), '{}') AS mins,
+      coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'max'), '{}') AS maxes,
       coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'topk'), '{}') AS topks,
       coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'keywords'), '{}') AS keywords
     FROM sketch_internal.measure m WHERE m.rollup_id = r.id) private ON seen.is_reader

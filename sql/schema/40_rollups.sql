@@ -45,26 +45,48 @@ CREATE TABLE sketch_internal.dimension (
 );
 COMMENT ON TABLE sketch_internal.dimension IS 'the dimensions of a rollup; number n is stored as column dn';
 
+-- Its rows are code, in rollup/42_kinds.sql. No column has a default, and a NULL only withholds something.
 -- In the templates, %1$s is a column, %2$L the measure's parameter and %3$s the extension's schema.
 CREATE TABLE sketch_internal.measure_kind (
-  kind          text PRIMARY KEY,
-  is_sketch     boolean NOT NULL,
-  stored_type   text NOT NULL,
-  build_sql     text NOT NULL,
-  merge_sql     text NOT NULL,
-  number_prefix text NOT NULL,
-  number_type   text NOT NULL,
-  number_sql    text NOT NULL,
-  sketch_prefix text NOT NULL DEFAULT ''
+  kind                text PRIMARY KEY,
+  -- It is stored with a checksum.
+  is_sketch           boolean NOT NULL,
+  -- A type of anyelement is that of the input, with its collation.
+  stored_type         text NOT NULL,
+  build_sql           text NOT NULL,
+  merge_sql           text NOT NULL,
+  -- The column in the views of numbers, and in those of sketches.
+  number_prefix       text NOT NULL,
+  number_type         text NOT NULL,
+  number_sql          text NOT NULL,
+  sketch_prefix       text NOT NULL,
+  number_comment      text NOT NULL,
+  sketch_comment      text NOT NULL,
+  -- It has values of rows in the clear, and so is NULL under a grant without top_values.
+  number_shows_values boolean NOT NULL,
+  sketch_shows_values boolean NOT NULL,
+  is_keyed            boolean NOT NULL,
+  -- Its number counts distinct values, and so can size a group.
+  counts_distinct     boolean NOT NULL,
+  -- So a row that moves can be taken back.
+  adds_up             boolean NOT NULL,
+  -- Whether %1$s and %2$s, both stored, can stand for the same rows.
+  agree_sql           text NOT NULL,
+  -- A list of exact, estimate, z_score, bytes, is_outlier and what differs. %1$s is the measure's number: of one group,
+  -- mN is the value from the source, xN the exact distinct count, and sN the stored value, or NULL if that is damaged.
+  judge_sql           text NOT NULL,
+  -- An erasure can name its subject by the input.
+  names_subject       boolean NOT NULL,
+  -- False only if the subject %2$s is not in the sketch %1$s. Without it, no one is ruled out.
+  may_hold_sql        text,
+  -- How a check builds it, if not as a refresh does.
+  replay_sql          text,
+  -- The built-in aggregate with which a query merges it, and so can read totals.
+  merged_by           text,
+  -- A function of sketch_internal that gives the expression for a column, or refuses its type.
+  input_function      text
 );
-COMMENT ON TABLE sketch_internal.measure_kind IS
-  'how each kind of measure is stored, built from rows, merged and shown as a number';
-INSERT INTO sketch_internal.measure_kind VALUES
-  ('count', false, 'bigint', 'count(*)', 'sum(%1$s)::bigint', '', 'bigint', '%1$s'),
-  -- Exact sums do not depend on the order of the rows.
-  ('sum', false, 'numeric', 'sum(%1$s)::numeric', 'sum(%1$s)', '', 'numeric', '%1$s'),
-  ('distinct', true, '@extschema@.hll', 'sketch_store.hll_add_agg(%1$s, %2$L::integer)',
-   '%3$s.hll_merge_agg(%1$s)', 'distinct_', 'bigint', '%3$s.hll_estimate(%1$s)');
+COMMENT ON TABLE sketch_internal.measure_kind IS 'all that differs between kinds of measure';
 
 CREATE TABLE sketch_internal.measure (
   rollup_id  integer,
@@ -116,14 +138,6 @@ CREATE TABLE sketch_internal.source_tree (
 );
 COMMENT ON TABLE sketch_internal.source_tree IS
   'what a restore has dropped of a rollup; a dump ends each with this row';
-
-INSERT INTO sketch_internal.measure_kind
-  (kind, is_sketch, stored_type, build_sql, merge_sql, sketch_prefix, number_prefix, number_type, number_sql)
-VALUES
-  ('topk', true, '@extschema@.topk', 'sketch_store.topk_add_abridged_agg(%1$s, %2$L::integer)',
-   '%3$s.topk_merge_agg(%1$s)', 'top_', 'values_in_', 'bigint', '%3$s.topk_total(%1$s)'),
-  ('keywords', true, '@extschema@.topk', 'sketch_store.topk_add_each_agg(%1$s, %2$L::integer)',
-   '%3$s.topk_merge_agg(%1$s)', 'top_keywords_', 'keywords_in_', 'bigint', '%3$s.topk_total(%1$s)');
 
 CREATE TABLE sketch_internal.reader (
   rollup_id      integer,

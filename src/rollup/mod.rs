@@ -3,6 +3,7 @@
 mod attempts;
 mod capture;
 mod ddl;
+mod extremes;
 mod inputs;
 mod journal;
 mod late;

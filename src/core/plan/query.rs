@@ -71,10 +71,15 @@ impl Writer<'_> {
         template.replace("%2$L", &parameter).replace("%3$s", &self.rollup.schema).replace("%1$s", column)
     }
 
+    /// A NULL of the type in which a measure is stored.
+    fn nothing(&self, number: i32) -> String {
+        format!("(NULL::{}).m{number}", self.rollup.store("level_1"))
+    }
+
     /// Under keys, each row is hashed with that of its time. A function fetches it, so that it is in no statement.
     fn built(&self, measure: &Measure) -> String {
         let (column, keys) = (format!("m{}", measure.number), &self.rollup.keys[..]);
-        let keys = if measure.kind == "distinct" { keys } else { &[] };
+        let keys = if measure.is_keyed { keys } else { &[] };
         let unkeyed = (keys.first() != Some(&ALL_TIME.start)).then(|| (ALL_TIME.start, column.clone()));
         let keyed = keys.iter().map(|&start| {
             let key = format!("sketch_store.hash_key({}, '{}')", self.rollup.id, spelled(start));
@@ -138,10 +143,10 @@ impl Writer<'_> {
     /// The parts for what is yet to be added to buckets behind the horizon.
     pub fn late(&self, question: &Question, times: &Times) -> Vec<String> {
         let sound = |timed: &str| format!("{} WHERE counted AND error IS NULL", self.evaluated(timed));
-        // A row that has moved takes its count and its sums along. No sketch can give it up.
-        let taken = self.each_measure(&question.measures, |measure| match measure.is_sketch {
-            true => format!("NULL::{}", measure.stored_type),
-            false => format!("-{}", self.built(measure)),
+        // A row that has moved takes its count and its sums along. No other measure can give it up.
+        let taken = self.each_measure(&question.measures, |measure| match measure.adds_up {
+            true => format!("-{}", self.built(measure)),
+            false => self.nothing(measure.number),
         });
         let moved = self.aggregated(question, &sound(&(self.changes(times) + " AND pg_sketch_has_moved")), &taken);
         let unlogged = self.unlogged.iter().map(|rows| self.raw(question, &sound(&self.timed(rows, times))));
@@ -265,8 +270,9 @@ impl Writer<'_> {
         let column = |&column: &Column| match column {
             Column::Bucket => "bucket".into(),
             Column::Dimension(number) => format!("d{number}"),
-            Column::Stored(number) if hidden.top_values && rollup.measure(number).lists_values() => {
-                format!("NULL::{}", rollup.measure(number).stored_type)
+            Column::Stored(it) if hidden.top_values && rollup.measure(it).sketch_shows_values => self.nothing(it),
+            Column::Number(it) if hidden.top_values && rollup.measure(it).number_shows_values => {
+                format!("CASE WHEN false THEN {} END", number(it))
             }
             Column::Stored(number) => format!("m{number}"),
             Column::Number(measure) => number(measure),

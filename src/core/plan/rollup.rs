@@ -62,17 +62,15 @@ pub struct Measure {
     pub kind: String,
     pub has_formula: bool,
     pub parameter: String,
-    pub is_sketch: bool,
-    pub stored_type: String,
     pub build_sql: String,
     pub merge_sql: String,
     pub number_sql: String,
-}
-
-impl Measure {
-    pub fn lists_values(&self) -> bool {
-        matches!(self.kind.as_str(), "topk" | "keywords")
-    }
+    pub number_shows_values: bool,
+    pub sketch_shows_values: bool,
+    pub is_keyed: bool,
+    pub adds_up: bool,
+    /// The built-in aggregate with which a query merges it.
+    pub merged_by: Option<String>,
 }
 
 impl Rollup {

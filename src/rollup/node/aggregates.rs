@@ -6,11 +6,14 @@ use crate::pg::names::{cached, extension_and_name, string};
 use pgrx::pg_sys::{self, Aggref, Node, NodeTag, Oid, PlannerInfo, RelOptInfo};
 use sketch_core::plan::Order;
 
+pub const BUILT_IN: [&str; 3] = ["sum", "min", "max"];
+
 enum Kind {
     /// Of times and dimensions, and the same however often each comes.
     OfKeys(Option<Order>),
     Merge,
-    Sum(i32),
+    /// A merge only if the kind of this column says so of the aggregate at this place in `BUILT_IN`.
+    BuiltIn([i32; 2]),
 }
 
 unsafe fn kind_of(front: &Front, aggregate: &Aggref) -> Option<Kind> {
@@ -32,6 +35,14 @@ unsafe fn kind_of(front: &Front, aggregate: &Aggref) -> Option<Kind> {
             let order = end.filter(|_| is_of_bucket).map(|(_, order)| order);
             return (end.is_some() || !aggregate.aggdistinct.is_null()).then_some(Kind::OfKeys(order));
         }
+        let column = column.or_else(|| {
+            // A varchar has no aggregates of its own, and sorts as text does.
+            let only = pointers::<pg_sys::TargetEntry>(aggregate.args).first()?;
+            let cast = downcast::<pg_sys::RelabelType>((**only).expr.cast(), NodeTag::T_RelabelType)?;
+            downcast::<pg_sys::Var>(cast.arg.cast(), NodeTag::T_Var)
+                .filter(|column| (column.vartype, cast.resulttype) == (pg_sys::VARCHAROID, pg_sys::TEXTOID))
+        });
+        let column = column.filter(|column| column.varcollid == aggregate.inputcollid);
         let column = column.filter(|_| aggregate.aggdistinct.is_null() && aggregate.aggorder.is_null())?;
         let is_ours = || {
             let extension = |class, object: Oid| pg_sys::getExtensionOfObject(class, object);
@@ -40,7 +51,9 @@ unsafe fn kind_of(front: &Front, aggregate: &Aggref) -> Option<Kind> {
                 && extension_and_name(column.vartype).0 == "pg_sketch"
         };
         match name.as_str() {
-            "sum" if is_built_in => Some(Kind::Sum(column.varattno.into())),
+            name if is_built_in => {
+                Some(Kind::BuiltIn([column.varattno.into(), BUILT_IN.iter().position(|&it| it == name)? as i32]))
+            }
             "hll_merge_agg" | "hll_union_agg" | "hll_estimate_agg" | "topk_merge_agg" if is_ours() => Some(Kind::Merge),
             _ => None,
         }
@@ -76,7 +89,7 @@ pub unsafe fn examine(front: &Front, root: &PlannerInfo, rel: &RelOptInfo, used:
         let kinds: Vec<_> =
             pointers(pg_sys::pull_var_clause(outputs, flags as i32)).iter().map(kind).collect::<Option<_>>()?;
         used.merges = Some(
-            kinds.iter().filter_map(|kind| if let Kind::Sum(column) = *kind { Some(column) } else { None }).collect(),
+            kinds.iter().filter_map(|kind| if let Kind::BuiltIn(merge) = *kind { Some(merge) } else { None }).collect(),
         );
         let wants_end = |order| {
             !kinds.is_empty() && kinds.iter().all(|kind| matches!(kind, Kind::OfKeys(it) if *it == Some(order)))

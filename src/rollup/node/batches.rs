@@ -1,5 +1,6 @@
 //! What a RollupScan reads, a batch of buckets at a time, so that a query which stops early reads little.
 
+use super::aggregates::BUILT_IN;
 use super::labels::{Labels, is_built_in};
 use super::planner::Use;
 use super::times;
@@ -89,12 +90,12 @@ impl Request {
         let dimension = |column: &Column| if let Column::Dimension(number) = *column { Some(number) } else { None };
         let measure =
             |column: &Column| if let Column::Stored(it) | Column::Number(it) = *column { Some(it) } else { None };
-        let adds_up = |&place: &i32| {
+        let is_merge = |&[place, aggregate]: &[i32; 2]| {
             let column = self.places.iter().position(|&it| it == place as usize).and_then(|it| measure(&columns[it]));
-            column.is_some_and(|number| !rollup.measure(number).is_sketch)
+            column.and_then(|it| rollup.measure(it).merged_by.as_deref()) == Some(BUILT_IN[aggregate as usize])
         };
         // Which groups are small shows only when they are whole.
-        let may_split = self.used.merges.as_ref().is_some_and(|sums| sums.iter().all(adds_up))
+        let may_split = self.used.merges.as_ref().is_some_and(|merges| merges.iter().all(is_merge))
             && reading.hidden().min_size.is_none();
         let mut question = Question {
             grouped: if may_split {

@@ -36,14 +36,16 @@ pub struct Use {
     /// The query may stop before the last row.
     pub may_stop: bool,
     pub needs_one_row: bool,
-    /// If the query only merges rows, the columns that it sums.
-    pub merges: Option<Vec<i32>>,
+    /// If the query only merges rows, each column that it gives to a built-in aggregate, and which that is.
+    pub merges: Option<Vec<[i32; 2]>>,
 }
 
 impl Use {
     fn to_list(&self) -> *mut List {
         let flags = [self.is_of_level, self.may_stop, self.needs_one_row, self.merges.is_some()].map(i32::from);
-        list_of_integers(flags.into_iter().chain([self.order as i32]).chain(self.merges.iter().flatten().copied()))
+        list_of_integers(
+            flags.into_iter().chain([self.order as i32]).chain(self.merges.iter().flatten().flatten().copied()),
+        )
     }
 
     /// # Safety
@@ -55,7 +57,7 @@ impl Use {
             is_of_level: list[0] != 0,
             may_stop: list[1] != 0,
             needs_one_row: list[2] != 0,
-            merges: (list[3] != 0).then(|| list[5..].to_vec()),
+            merges: (list[3] != 0).then(|| list[5..].as_chunks().0.to_vec()),
             order: [Order::Any, Order::Oldest, Order::Newest][list[4] as usize],
         }
     }

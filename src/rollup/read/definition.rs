@@ -18,6 +18,7 @@ use sketch_core::Result;
 use sketch_core::plan::{Dimension, Level, Measure, Query, Rollup, Times, Type, multirange};
 use std::cell::Cell;
 use std::ffi::CStr;
+use std::ops::ControlFlow;
 
 pub struct Definition {
     pub rollup: Rollup,
@@ -99,13 +100,17 @@ fn measures(id: i32) -> (String, Vec<Measure>, bool) {
         let (kind, stored_type): (String, String) = (row.field(c"kind"), row.field(c"stored_type"));
         schema.extend(stored_type.strip_suffix(".hll"));
         for measure in measures.iter_mut().filter(|measure| measure.kind == kind) {
-            (measure.is_sketch, measure.stored_type) = (row.field(c"is_sketch"), stored_type.clone());
             (measure.build_sql, measure.merge_sql) = (row.field(c"build_sql"), row.field(c"merge_sql"));
             measure.number_sql = row.field(c"number_sql");
+            (measure.number_shows_values, measure.sketch_shows_values) =
+                (row.field(c"number_shows_values"), row.field(c"sketch_shows_values"));
+            (measure.is_keyed, measure.adds_up) = (row.field(c"is_keyed"), row.field(c"adds_up"));
+            measure.merged_by = row.maybe(c"merged_by");
         }
+        ControlFlow::Continue(())
     };
-    // SAFETY: there is no key.
-    unsafe { catalog(c"measure_kind").find(c"", &[], usize::MAX, describe) };
+    // The kinds are code, which a snapshot from before an update must not turn back.
+    catalog(c"measure_kind").scan_committed(describe);
     (schema, measures, is_parsed)
 }
 
