@@ -66,6 +66,7 @@ def test_a_monitor_sees_the_backlog_and_no_definition(db, monitor):
     ours, theirs = (session.value("SELECT to_jsonb(r) FROM sketch.rollups r") for session in [db, monitor])
     assert "secret" in str(ours) and "secret" not in str(theirs)
     hidden = "time_column dimensions distinct_columns sum_columns expressions predicate topk_columns keyword_columns"
+    hidden += " min_columns max_columns"
     assert theirs == ours | dict.fromkeys(hidden.split())
     assert monitor.rows("TABLE sketch.buckets") == []
     stranger = new_role(db, "stranger")

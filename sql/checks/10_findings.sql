@@ -81,7 +81,7 @@ COMMENT ON FUNCTION sketch_internal.replayed_rows_sql IS
   'what follows FROM to read raw rows, without the labels of tenants that a level stores as totals only';
 
 CREATE OR REPLACE FUNCTION sketch_store.first_step(anyelement, anyelement) RETURNS anyelement
-  IMMUTABLE STRICT PARALLEL SAFE LANGUAGE sql SET search_path = pg_catalog, pg_temp AS 'SELECT $1';
+  IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_first_step';
 COMMENT ON FUNCTION sketch_store.first_step IS 'internal: supports first_of';
 
 CREATE OR REPLACE AGGREGATE sketch_store.first_of(anyelement) (

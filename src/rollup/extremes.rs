@@ -1,4 +1,4 @@
-//! The minimum and maximum of any type, in that type's own order.
+//! Aggregates that keep one value of any type: the first, or the least or greatest in that type's own order.
 
 use crate::pg::call::{Call, Word};
 use crate::pg::error::Refusal;
@@ -21,6 +21,10 @@ fn is_less(call: Call, a: Datum, b: Datum) -> bool {
 }
 
 sql_function! {
+    fn first_step(_, kept: Datum) {
+        Ok(Some(kept))
+    }
+
     fn min_step(call, kept: Datum, value: Datum) {
         Ok(Some(if is_less(call, value, kept) { value } else { kept }))
     }
