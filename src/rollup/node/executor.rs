@@ -194,7 +194,7 @@ impl Reader {
             let bucket = *(*slot).tts_values;
             if !self.on_bucket.is_null() && self.last_bucket.is_none_or(|(last, _)| last != bucket) {
                 (*context).ecxt_scantuple = slot;
-                self.last_bucket = Some((bucket, evaluate(self.on_bucket, context).is_some_and(|it| bool::of(it))));
+                self.last_bucket = Some((bucket, evaluate(self.on_bucket, context).is_some_and(bool::of)));
             }
             self.last_bucket.is_none_or(|(_, passes)| passes)
         }

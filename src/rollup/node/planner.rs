@@ -36,8 +36,8 @@ pub struct Use {
     /// After about how many rows the query may stop, if it may.
     pub stops_after: Option<i32>,
     pub needs_one_row: bool,
-    /// If the query only merges rows, the columns that it sums.
-    pub merges: Option<Vec<i32>>,
+    /// If the query only merges rows, each column that it gives to a built-in aggregate, and which that is.
+    pub merges: Option<Vec<[i32; 2]>>,
 }
 
 impl Use {
@@ -47,7 +47,7 @@ impl Use {
             flags
                 .into_iter()
                 .chain([self.stops_after.unwrap_or(0), self.order as i32])
-                .chain(self.merges.iter().flatten().copied()),
+                .chain(self.merges.iter().flatten().flatten().copied()),
         )
     }
 
@@ -59,7 +59,7 @@ impl Use {
         Self {
             is_of_level: list[0] != 0,
             needs_one_row: list[1] != 0,
-            merges: (list[2] != 0).then(|| list[5..].to_vec()),
+            merges: (list[2] != 0).then(|| list[5..].as_chunks().0.to_vec()),
             stops_after: Some(list[3]).filter(|&rows| rows > 0),
             order: [Order::Any, Order::Oldest, Order::Newest][list[4] as usize],
         }
