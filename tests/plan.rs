@@ -85,7 +85,7 @@ fn rollup(rng: &mut Rng) -> Rollup {
     for (place, width) in WIDTHS.into_iter().enumerate() {
         if place == 0 || rng.bool() {
             let kept = &Times::all() - &rollup.grid(width).around(&times(rng, 1));
-            rollup.levels.push(Level { name: width.to_string(), width, kept });
+            rollup.levels.push(Level { name: width.to_string(), width, kept, outdated: Times::default() });
         }
     }
     if rng.bool() {

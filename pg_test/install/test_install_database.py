@@ -29,7 +29,15 @@ def qualifier(db):
         db.column("SELECT DISTINCT proname FROM pg_proc WHERE pronamespace = %s::regnamespace", [SCHEMA])
     )
     names = re.compile(rf"(?:\bpublic\.|(?<![\w.]))((?:{functions})(?=\()|(?<=::)(?:hll|bloom|topk)\b)")
-    return lambda sql: names.sub(rf"{SCHEMA}.\1", sql).replace("OPERATOR(", f"OPERATOR({SCHEMA}.")
+
+    def qualified(sql):
+        def name(found):
+            is_in_json = sql.endswith('": "', 0, found.start())
+            return (SCHEMA.replace('"', '\\"') if is_in_json else SCHEMA) + "." + found[1]
+
+        return names.sub(name, sql).replace("OPERATOR(", f"OPERATOR({SCHEMA}.")
+
+    return qualified
 
 
 def test_every_page_runs(new_cluster):

@@ -12,7 +12,7 @@ DECLARE = """
     INSERT INTO sketch_internal.measure_kind SELECT (jsonb_populate_record(k, %s)).*
     FROM sketch_internal.measure_kind k WHERE kind = %s
 """
-OPTIONAL = ["may_hold_sql", "replay_sql", "merged_by", "input_function"]
+OPTIONAL = ["may_hold_sql", "replay_sql", "merged_by", "input_function", "lower_sql"]
 
 
 def test_a_kind_must_declare_all_but_what_it_can_go_without(db):

@@ -89,8 +89,8 @@ CREATE OR REPLACE AGGREGATE sketch_store.first_of(anyelement) (
 COMMENT ON AGGREGATE sketch_store.first_of(anyelement) IS 'the first value that is not NULL';
 
 CREATE OR REPLACE FUNCTION sketch_internal.comparison(
-  r sketch_internal.rollup, m sketch_internal.measure, spills boolean, OUT replayed text, OUT stored text,
-  OUT judged text
+  r sketch_internal.rollup, m sketch_internal.measure, width interval, spills boolean, OUT replayed text,
+  OUT stored text, OUT judged text
 ) STABLE LANGUAGE plpgsql AS $$
 DECLARE
   k sketch_internal.measure_kind := sketch_internal.kind_named(m.kind);
@@ -102,9 +102,11 @@ BEGIN
               || format(', ' || counted || ' AS x%2$s', sketch_internal.comparable_sql(r, m.number), m.number);
   stored := format(CASE WHEN k.is_sketch THEN ', CASE WHEN (%2$s.sketch_verify(m%1$s::bytea)).ok THEN m%1$s END, NULL'
                         ELSE ', m%1$s, NULL' END, m.number, '@extschema@');
-  judged := format('(%1$s, %4$L::boolean, %5$L::boolean AND s%1$s IS NULL, ' || k.judge_sql || ')',
+  judged := format('(%1$s, %4$L::boolean, %5$L::boolean AND s%1$s IS NULL AND NOT bucket <@ %6$L::tstzmultirange, '
+                   || k.judge_sql || ')',
                    m.number, m.parameter, '@extschema@',
-                   (SELECT is_reported FROM sketch_internal.measure_names(r) WHERE number = m.number), k.is_sketch);
+                   (SELECT is_reported FROM sketch_internal.measure_names(r) WHERE number = m.number), k.is_sketch,
+                   sketch_internal.buckets_around(sketch_internal.missing_times(r, m.kind, m.name), width, r.time_zone));
 END $$;
 COMMENT ON FUNCTION sketch_internal.comparison IS
   'the SQL that replays a measure, reads it as stored, and judges the two as its kind says';
@@ -120,7 +122,8 @@ DECLARE
 BEGIN
   SELECT string_agg(c.replayed, '' ORDER BY m.number) AS replayed, string_agg(c.stored, '' ORDER BY m.number) AS stored,
          string_agg(c.judged, ', ' ORDER BY m.number) AS judged
-  INTO lists FROM sketch_internal.measure m, sketch_internal.comparison(r, m, spills) c WHERE m.rollup_id = r.id;
+  INTO lists FROM sketch_internal.measure m, sketch_internal.comparison(r, m, l.width, spills) c
+  WHERE m.rollup_id = r.id;
   -- Grouping pairs the two sides, since a join would not match NULL with NULL.
   RETURN format($sql$
     WITH sides AS (
@@ -228,7 +231,7 @@ BEGIN
   IF sketch_internal.all_dimensions(r) = '{}' THEN
     RETURN;
   END IF;
-  SELECT string_agg(format(' AND ' || (declared).agree_sql,
+  SELECT string_agg(format(' AND (num_nulls(%1$s, %2$s) = 2 OR ' || (declared).agree_sql || ')',
     format('sketch_store.first_of(m%s) FILTER (WHERE side = 0)', number),
     format('sketch_store.first_of(m%s) FILTER (WHERE side > 0)', number), '@extschema@'), '')
   INTO agreement FROM sketch_internal.measure_names(r);

@@ -150,6 +150,7 @@ DECLARE
   measure integer := sketch_internal.measure_number(r, column_name, 'distinct');
   grouped integer[] := sketch_internal.dimension_numbers(r, group_by);
   owner_name text := pg_get_userbyid(sketch_internal.owner_of(r.source));
+  names text[] := r.name || (SELECT k.names FROM sketch_internal.known_name k WHERE (k.rollup_id, k.place) = (r.id, -1));
 BEGIN
   PERFORM sketch_internal.require_full_reader(r), sketch_internal.require_final_period(r, starts, ends, level);
   column_name := (SELECT m.name FROM sketch_internal.measure m WHERE (m.rollup_id, m.number) = (r.id, measure));
@@ -159,8 +160,9 @@ BEGIN
   -- A rollup that its owner has made again takes over its entries, or the period would be billed twice.
   WITH standing AS (
     SELECT DISTINCT ON (e.dimensions) e.* FROM sketch_internal.ledger e
-    WHERE (e.rollup, e.column_name, e.starts, e.ends) = (r.name, column_name, starts, ends)
-      AND e.group_by @> group_by AND e.group_by <@ group_by AND (e.of_rollup = r.id OR e.owner = owner_name)
+    WHERE (e.column_name, e.starts, e.ends) = (column_name, starts, ends) AND e.rollup = ANY (names)
+      AND e.group_by @> group_by AND e.group_by <@ group_by AND (e.of_rollup = r.id OR e.owner = owner_name
+        AND NOT EXISTS (SELECT FROM sketch_internal.rollup other WHERE other.id = e.of_rollup))
     ORDER BY e.dimensions, e.id DESC),
   fresh AS (SELECT * FROM sketch_internal.exact_counts(r, measure, sketch_internal.span(starts, ends), grouped, NULL)),
   -- Which of its equal spellings a group shows depends on the order of the rows. It keeps the one in the ledger.

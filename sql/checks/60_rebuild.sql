@@ -94,7 +94,7 @@ BEGIN
     PERFORM sketch_internal.store_buckets(r, l.number, buckets, sketch_internal.cover_sql(r, l.width, shares));
   END LOOP;
   PERFORM sketch_internal.delete_buckets(r, 1, sketch_internal.ranges_sql('bucket', ranges - finest.kept));
-  PERFORM sketch_internal.record_rebuilt_rejects(r, ranges, ranges);
+  PERFORM sketch_internal.cover_again(r, ranges, true), sketch_internal.record_rebuilt_rejects(r, ranges, ranges);
   DELETE FROM sketch_internal.late_change WHERE rollup_id = r.id AND starts <@ ranges;
   DELETE FROM sketch_internal.restated WHERE rollup_id = r.id AND at <@ ranges;
 END $$;

@@ -23,8 +23,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.imported_column_sql(
   r sketch_internal.rollup, relation regclass, wanted text, stored pg_attribute
 ) RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  names text[] := ARRAY(SELECT attname::text FROM pg_attribute
-                        WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped);
+  names text[] := sketch_internal.column_names(relation);
   name text := names[sketch_internal.match_name(wanted, names)];
   given pg_type := (SELECT t FROM pg_attribute a JOIN pg_type t ON t.oid = sketch_internal.base_type(a.atttypid)
                     WHERE a.attrelid = relation AND a.attname = name);
@@ -83,7 +82,8 @@ BEGIN
   SELECT array_agg((r.id, l.number, bucket, ends, 1, events, false, now())::sketch_internal.bucket),
          bool_or(is_astray) IS NOT TRUE, min(CASE
     WHEN bucket IS NULL OR NOT isfinite(bucket) OR bucket <> sketch.bucket_start(bucket, l.width, r.time_zone) THEN
-      ARRAY[shown, format('it does not start a bucket of %s in time zone %s', l.name, r.time_zone),
+      ARRAY[shown, format('it does not start a bucket of %s in time zone %s', l.name,
+                          sketch_internal.zone_of(r.time_zone)),
             'Give each bucket by its start. A date or timestamp is read in the time zone of the rollup.']
     WHEN ends > r.horizon THEN ARRAY[shown, format('it ends after the horizon, which is at %s', r.horizon),
       'Leave out the buckets that the source has, or move the horizon with sketch.expire.']
@@ -185,16 +185,6 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.require_like_sketches IS
   'refuses buckets whose sketches would not merge with those that a rollup builds for the same times';
-
-CREATE OR REPLACE FUNCTION sketch_internal.counted_times(
-  r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange
-) RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
-BEGIN
-  RETURN (SELECT coalesce(range_agg(tstzrange(starts, ends)), '{}')
-          FROM sketch_internal.buckets_in(r, l.number, sketch_internal.buckets_around(ranges, l.width, r.time_zone))
-          WHERE events > 0);
-END $$;
-COMMENT ON FUNCTION sketch_internal.counted_times IS 'the buckets of a level, around a set of times, that hold counts';
 
 CREATE OR REPLACE FUNCTION sketch_internal.require_same_groups(
   r sketch_internal.rollup, l sketch_internal.level, buckets tstzmultirange
@@ -328,9 +318,7 @@ DECLARE
   added tstzmultirange;
 BEGIN
   PERFORM sketch_internal.require_same_meaning(r);
-  SELECT sketch_internal.buckets_around(range_agg(sketch_internal.at_finest_kept(
-           r, other.number, sketch_internal.counted_times(r, other, whole))), l.width, r.time_zone)
-  INTO taken FROM sketch_internal.level other WHERE rollup_id = r.id;
+  taken := sketch_internal.buckets_around(sketch_internal.times_with_counts(r, whole), l.width, r.time_zone);
   PERFORM sketch_internal.require_same_groups(r, l, given * taken) WHERE given && taken;
   added := given - taken;
   -- A time between the first bucket and the last that has no row was quiet, unless it is known to have had counts.
@@ -341,6 +329,7 @@ BEGIN
     PERFORM sketch_internal.store_imported(r, l, added, staged.entries, staged.is_in_order);
     PERFORM sketch_internal.require_like_sketches(r, l.number, added);
     PERFORM sketch_internal.follow_import(r, l, added, whole - taken - dropped);
+    PERFORM sketch_internal.cover_again(r, whole - taken, false);
   END IF;
   DROP TABLE pg_temp.pg_sketch_import;
   RETURN (SELECT count(*) FROM sketch_internal.buckets_in(r, l.number, added));

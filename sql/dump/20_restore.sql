@@ -53,6 +53,7 @@ DECLARE
   r sketch_internal.rollup := (SELECT known FROM sketch_internal.rollup known WHERE id = rollup_id);
 BEGIN
   PERFORM sketch_internal.regenerate(r) WHERE version <> '@version@';
+  PERFORM sketch_internal.record_names(r);
   -- Whether the dump will bring the totals that it had is not known yet.
   PERFORM sketch_internal.owe_totals(r) WHERE r.awaited_rows ? sketch_internal.store(r, 'totals');
   -- After --disable-triggers, they would no longer fire in logical replication.

@@ -1,16 +1,5 @@
 -- Roles that may read a rollup though they cannot read its source.
 
-CREATE OR REPLACE FUNCTION sketch_internal.forget_reader(r sketch_internal.rollup, holder regrole) RETURNS void
-  LANGUAGE plpgsql AS $$
-DECLARE
-  forgotten uuid;
-BEGIN
-  DELETE FROM sketch_internal.reader WHERE (rollup_id, role) = (r.id, holder) RETURNING values_id INTO forgotten;
-  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source),
-    format('DELETE FROM %s WHERE id = %L', sketch_internal.store(r, 'grants'), forgotten));
-END $$;
-COMMENT ON FUNCTION sketch_internal.forget_reader IS 'deletes the grant of a role, with the values of its filter';
-
 CREATE OR REPLACE FUNCTION sketch.grant_reader(
   rollup text, role regrole, filter jsonb DEFAULT NULL, min_group_size integer DEFAULT NULL,
     sketches boolean DEFAULT false,

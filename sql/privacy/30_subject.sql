@@ -2,22 +2,11 @@
 
 CREATE OR REPLACE FUNCTION sketch_internal.input_formulas(r sketch_internal.rollup)
   RETURNS TABLE (stored_as text, name text, kind text, type oid, formula text) STABLE LANGUAGE plpgsql AS $$
-DECLARE
-  inputs regclass := sketch_internal.store(r, 'rows');
-  -- PostgreSQL 15 qualifies each column by its table, which differs between a partition and its parent.
-  definition text := replace(pg_get_viewdef(inputs),
-                             (SELECT quote_ident(relname) || '.' FROM pg_class WHERE oid = r.source), '');
 BEGIN
-  -- The names in the catalog are those of the day the rollup was made. The view has followed every rename since.
-  RETURN QUERY
-  SELECT i.stored_as, i.name, i.kind, a.atttypid,
-         coalesce(substring(definition FROM format('\m%s,\n\s*(.*) AS %s\M', previous.attname, a.attname)),
-                  r.id || i.stored_as)
-  FROM sketch_internal.inputs(r) i JOIN pg_attribute a ON (a.attrelid, a.attname) = (inputs, i.stored_as::name)
-  JOIN pg_attribute previous ON (previous.attrelid, previous.attnum) = (inputs, a.attnum - 1)
+  RETURN QUERY SELECT i.stored_as, i.name, i.kind, i.type, i.formula
+  FROM sketch_internal.inputs(r, r.source, sketch_internal.logged_names(r)) WITH ORDINALITY i
   LEFT JOIN sketch_internal.measure_kind k ON k.kind = i.kind
-  WHERE i.kind = 'dimension' OR k.names_subject
-  ORDER BY k.may_hold_sql IS NULL, a.attnum;
+  WHERE i.kind = 'dimension' OR k.names_subject ORDER BY k.may_hold_sql IS NULL, ordinality;
 END $$;
 COMMENT ON FUNCTION sketch_internal.input_formulas IS
   'the inputs that can name a subject; rollups of one source have the same formula for the same column or expression';
@@ -64,14 +53,15 @@ CREATE OR REPLACE FUNCTION sketch_internal.may_hold_sql(r sketch_internal.rollup
   RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN coalesce((
-    SELECT string_agg(CASE i.kind
+    -- What was counted without the column, or by another formula, rules no one out.
+    SELECT string_agg(format('(bucket < %L OR %s)', sketch_internal.unchanged_since(r.id, i.kind, i.name), CASE i.kind
       WHEN 'dimension' THEN format('(%s OR overflow IS NOT NULL AND %L)',
                                    sketch_internal.is_subject_sql(s, i.stored_as), i.stored_as <> 'd1')
       ELSE format('CASE WHEN NOT (%s.sketch_verify(%s::bytea)).ok THEN true %s END', '@extschema@', i.stored_as, (
         SELECT string_agg(format('WHEN bucket < %4$L THEN ' || k.may_hold_sql, i.stored_as,
                                  CASE WHEN k.is_keyed THEN p.hashed ELSE s.literal END, '@extschema@', p.ends),
                           ' ' ORDER BY p.starts)
-        FROM sketch_internal.key_periods(r, s.literal) p)) END, ' AND ')
+        FROM sketch_internal.key_periods(r, s.literal) p)) END), ' AND ')
     FROM sketch_internal.input_formulas(r) i LEFT JOIN sketch_internal.measure_kind k USING (kind)
     WHERE i.formula = s.formula AND (i.kind = 'dimension' OR k.may_hold_sql IS NOT NULL)), 'true');
 END $$;
@@ -225,9 +215,9 @@ BEGIN
   RETURN QUERY
   SELECT e.id FROM sketch_internal.naming_dimensions(r, s) d, sketch_internal.ledger e
   WHERE e.of_rollup = r.id AND sketch_internal.is_spelling_of(e.dimensions -> d.name, subject)
-  -- Of a dropped rollup, only the owner and the names are known.
+  -- Of a dropped rollup or dimension, only the owner and the names are known.
   UNION SELECT e.id FROM sketch_internal.ledger e, jsonb_each(e.dimensions) d
-  WHERE e.of_rollup NOT IN (SELECT id FROM sketch_internal.rollup)
+  WHERE e.of_rollup NOT IN (SELECT id FROM sketch_internal.rollup WHERE id <> r.id)
     AND e.owner = pg_get_userbyid(sketch_internal.owner_of(r.source))
     AND lower(d.key) = lower(s.name) AND sketch_internal.is_spelling_of(d.value, subject);
 END $$;

@@ -75,6 +75,8 @@ DECLARE
   -- So may any other, if they left with no trigger fired.
   suspect tstzmultirange := sketch_internal.suspect_times(r, s, sketch_internal.span(r.horizon, 'infinity') - affected);
   owner text := pg_get_userbyid(sketch_internal.owner_of(r.source));
+  emptied tstzmultirange := (SELECT times FROM sketch_internal.query_as(sketch_internal.owner_of(r.source),
+    'SELECT range_agg(tstzrange(starts, ends)) FROM ' || sketch_internal.store(r, 'notes')) notes(times tstzmultirange));
   moved tstzmultirange;
   l sketch_internal.level;
   replayed record;
@@ -84,7 +86,7 @@ BEGIN
   -- These notes are for all tenants: the subject may be in a sketch of one that has no row of it left.
   PERFORM sketch_internal.request_rebuild(r, suspect + sketch_internal.noted(r));
   r := sketch_internal.catch_up(r);
-  history := sketch_internal.clear_history(r, s);
+  history := sketch_internal.clear_history(r, s, emptied);
   SELECT range_agg(sketch_internal.instant(starts)) INTO moved FROM sketch_internal.late_change
   WHERE rollup_id = r.id AND has_moved;
   WITH listed AS (

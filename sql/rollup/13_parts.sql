@@ -71,7 +71,8 @@ BEGIN
     FROM callers JOIN pg_proc f ON (f.tableoid, f.oid) = (classid, objid)
     WHERE f.proname ^@ prefix AND strpos(f.prosqlbody::text, call) > 0)
   SELECT kind, id, identity, owner, namespace, replace(arguments[1], '''''', ''''), arguments[2]::integer,
-         arguments[3]::boolean
+         arguments[3]::boolean, (parse_ident(identity, false))[2] ~ '^former_\d+_' AND NOT
+           (parse_ident(identity, false))[2] ^@ (arguments[1] || '_')
   FROM found, regexp_match(body, $re$(?x) sketch_\w+"?\."?(?:level_rows|range_rows|read_level|read_between)"?
                                      \( '((?:[^']|'')*)'::[^,]* (?:,\s(\d{1,9}),\s(true|false))? $re$) arguments;
 END $$;
@@ -89,12 +90,13 @@ BEGIN
   FOREACH prefix IN ARRAY ARRAY[r.name || '_', ''] LOOP
     found := ARRAY(
       SELECT DISTINCT ON (kind, level, wants_sketches) f FROM sketch_internal.fronts_named(prefix) f
-      WHERE rollup = r.name AND namespace <> 'sketch_store'::regnamespace
+      WHERE rollup = r.name AND namespace <> 'sketch_store'::regnamespace AND NOT is_former
         AND (owner = coalesce(holder, owner) OR (parse_ident(identity, false))[2] ^@ (r.name || '_'))
       ORDER BY kind, level, wants_sketches, owner <> holder, id);
     EXIT WHEN cardinality(found) = 2 * cardinality(sketch_internal.levels_dividing(r, NULL)) + 2;
   END LOOP;
-  RETURN QUERY SELECT * FROM unnest(found);
+  RETURN QUERY SELECT * FROM unnest(found) UNION ALL SELECT * FROM sketch_internal.fronts_named('former_')
+  WHERE rollup = r.name AND is_former AND owner IN (SELECT holder UNION SELECT owner FROM unnest(found));
 END $$;
 COMMENT ON FUNCTION sketch_internal.fronts IS
   'the views and the function of a rollup that its owner has not dropped, under their present names';

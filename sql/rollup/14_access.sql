@@ -33,7 +33,7 @@ BEGIN
       MESSAGE = format('rollup "%s" is not fully restored: it lacks %s', r.name, missing),
       HINT = format('Let the restore finish, or restore what it left out. sketch.drop_rollup(%L) drops it.', r.name);
   ELSIF must_be_whole THEN
-    PERFORM sketch_internal.require_no_hypertable(ARRAY[r.source]);
+    PERFORM sketch_internal.require_no_hypertable(ARRAY[r.source]), sketch_internal.require_own_names(r);
   END IF;
   RETURN r;
 END $$;

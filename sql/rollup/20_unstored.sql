@@ -49,8 +49,7 @@ COMMENT ON FUNCTION sketch_store.awaits_capture IS
 CREATE OR REPLACE FUNCTION sketch_internal.logged_columns_sql(r sketch_internal.rollup) RETURNS text
   STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN (SELECT string_agg(quote_ident(attname), ', ' ORDER BY attnum <> time_number, attnum)
-          FROM sketch_internal.source_columns(r), (SELECT (sketch_internal.time_column(r)).attnum) t(time_number));
+  RETURN (SELECT string_agg(quote_ident(name), ', ') FROM unnest(sketch_internal.logged_names(r)) name);
 END $$;
 COMMENT ON FUNCTION sketch_internal.logged_columns_sql IS
   'the columns of the source that the late log has, in its order';
@@ -112,8 +111,8 @@ DECLARE
   l sketch_internal.level := sketch_internal.level_of(r, level);
 BEGIN
   RETURN sketch_internal.buckets_around(
-    sketch_internal.doubted(r, sketch_internal.noted(r)) + sketch_internal.late_buckets(r), l.width, r.time_zone
-  ) * l.kept;
+    sketch_internal.doubted(r, sketch_internal.noted(r)) + sketch_internal.late_buckets(r)
+    + sketch_internal.owed_times(r, level), l.width, r.time_zone) * l.kept;
 END $$;
 COMMENT ON FUNCTION sketch_internal.stale_buckets IS 'the buckets of a level that the next refresh will write';
 

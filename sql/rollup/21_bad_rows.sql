@@ -1,13 +1,22 @@
 -- Finding and recording the rows on which an expression raises.
 
-CREATE OR REPLACE FUNCTION sketch_internal.bad_late_times_sql(r sketch_internal.rollup, ranges tstzmultirange)
+CREATE OR REPLACE FUNCTION sketch_store.digest(given anyelement) RETURNS text
+  STABLE SET timezone = 'UTC' LANGUAGE sketch_definer AS $$
+BEGIN
+  RETURN encode(sha256(textsend(concat(given))), 'base64');
+END $$;
+COMMENT ON FUNCTION sketch_store.digest IS 'what tells one row from another, in any connection and after a dump';
+
+CREATE OR REPLACE FUNCTION sketch_internal.bad_late_rows_sql(r sketch_internal.rollup, ranges tstzmultirange)
   RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN format('SELECT array_agg(DISTINCT at) FROM %s WHERE error IS NOT NULL', sketch_internal.evaluated_sql(r,
-    sketch_internal.timed_sql(r, sketch_internal.store(r, 'late'),
+  RETURN format(
+    'SELECT json_agg(bad) FROM (SELECT at, sketch_store.digest(source_row) FROM %s WHERE error IS NOT NULL) bad',
+    sketch_internal.evaluated_sql(r, sketch_internal.timed_sql(r, sketch_internal.store(r, 'late'),
       CASE WHEN sketch_internal.has_formulas(r) AND sketch_internal.is_careful() THEN ranges ELSE '{}' END)));
 END $$;
-COMMENT ON FUNCTION sketch_internal.bad_late_times_sql IS 'a query for the times of the logged rows that are left out';
+COMMENT ON FUNCTION sketch_internal.bad_late_rows_sql IS
+  'a query for the time and digest of each logged row that is left out';
 
 CREATE OR REPLACE FUNCTION sketch_internal.doubted_times(r sketch_internal.rollup, ranges tstzmultirange)
   RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
@@ -26,8 +35,8 @@ BEGIN
   -- Unless a query has failed, it has met no bad row that a refresh has not.
   IF sketch_internal.is_careful() THEN
     SELECT suspect + ranges * sketch_internal.noted(r) + coalesce(range_agg(sketch_internal.instant(at)), '{}')
-    INTO suspect FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), sketch_internal.bad_late_times_sql(
-      r, ranges * sketch_internal.expired(r))) late(times timestamptz[]), unnest(times) at;
+    INTO suspect FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), sketch_internal.bad_late_rows_sql(
+      r, ranges * sketch_internal.expired(r))) late(bad json), json_populate_recordset(NULL::sketch_internal.reject, bad);
   END IF;
   RETURN suspect;
 END $$;
@@ -38,11 +47,16 @@ CREATE OR REPLACE FUNCTION sketch_internal.left_out_sql(
 ) RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
   -- A row that has stopped raising is still missing from its bucket, until that is counted again.
-  RETURN format('(SELECT *, count(*) OVER (PARTITION BY digest) AS copies FROM (SELECT *, %1$s AS digest FROM %2$s '
-                'WHERE error IS NOT NULL OR NOT at <@ %3$L::tstzmultirange AND %1$s = ANY (%4$L::text[])) bad) counted',
+  -- One that an earlier definition has counted may raise under this one, and is not missing.
+  RETURN format($sql$
+    (SELECT *, count(*) OVER (PARTITION BY digest) AS copies FROM (SELECT *, %1$s AS digest FROM %2$s
+     WHERE error IS NOT NULL AND (at >= %5$L OR at <@ %3$L::tstzmultirange
+                                  OR %1$s IN (SELECT sketch_store.digest(logged) FROM %6$s logged))
+        OR NOT at <@ %3$L::tstzmultirange AND %1$s = ANY (%4$L::text[])) bad) counted $sql$,
     'sketch_store.digest(source_row)',
     sketch_internal.evaluated_sql(r, sketch_internal.timed_sql(r, sketch_internal.store(r, 'columns'), times)),
-    recounted, ARRAY(SELECT digest FROM sketch_internal.reject WHERE rollup_id = r.id AND at <@ (times - recounted)));
+    recounted, ARRAY(SELECT digest FROM sketch_internal.reject WHERE rollup_id = r.id AND at <@ (times - recounted)),
+    sketch_internal.unchanged_since(r.id), sketch_internal.store(r, 'late'));
 END $$;
 COMMENT ON FUNCTION sketch_internal.left_out_sql IS
   'what follows FROM to read the rows of the source that are not counted because an expression raises, or did';
@@ -56,13 +70,6 @@ BEGIN
      WHERE rollup_id = r.id AND is_dismissed AND at <@ times));
 END $$;
 COMMENT ON FUNCTION sketch_internal.bad_rows_sql IS 'those of them that were not dismissed';
-
-CREATE OR REPLACE FUNCTION sketch_store.digest(given anyelement) RETURNS text
-  STABLE SET timezone = 'UTC' LANGUAGE sketch_definer AS $$
-BEGIN
-  RETURN encode(sha256(textsend(concat(given))), 'base64');
-END $$;
-COMMENT ON FUNCTION sketch_store.digest IS 'what tells one row from another, in any connection and after a dump';
 
 CREATE OR REPLACE FUNCTION sketch_internal.bad_rows(
   r sketch_internal.rollup, times tstzmultirange, conditions text DEFAULT '', most integer DEFAULT NULL

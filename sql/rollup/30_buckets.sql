@@ -73,6 +73,45 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.at_finest_kept IS 'the part of a set of times that no finer level keeps';
 
+CREATE OR REPLACE FUNCTION sketch_internal.counted_times(
+  r sketch_internal.rollup, l sketch_internal.level, ranges tstzmultirange
+) RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT coalesce(range_agg(tstzrange(starts, ends)), '{}')
+          FROM sketch_internal.buckets_in(r, l.number, sketch_internal.buckets_around(ranges, l.width, r.time_zone))
+          WHERE events > 0);
+END $$;
+COMMENT ON FUNCTION sketch_internal.counted_times IS 'the buckets of a level, around a set of times, that hold counts';
+
+CREATE OR REPLACE FUNCTION sketch_internal.times_with_counts(r sketch_internal.rollup, ranges tstzmultirange)
+  RETURNS tstzmultirange STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT range_agg(sketch_internal.at_finest_kept(r, number, sketch_internal.counted_times(r, l, ranges)))
+          FROM sketch_internal.level l WHERE rollup_id = r.id);
+END $$;
+COMMENT ON FUNCTION sketch_internal.times_with_counts IS
+  'the times, around some, that hold counts as far as the finest level that keeps them can tell';
+
+CREATE OR REPLACE FUNCTION sketch_internal.cover_again(
+  r sketch_internal.rollup, ranges tstzmultirange, is_from_source boolean
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  counted tstzmultirange;
+BEGIN
+  IF isempty(ranges) OR NOT EXISTS (SELECT FROM sketch_internal.coverage WHERE rollup_id = r.id) THEN
+    RETURN;
+  END IF;
+  counted := sketch_internal.times_with_counts(r, sketch_internal.expired(r));
+  UPDATE sketch_internal.coverage
+  SET missing = CASE WHEN (missing - ranges) && counted THEN missing - ranges ELSE '{}' END,
+      seams = CASE WHEN NOT is_from_source OR lower(ranges) >= ALL (seams) THEN seams ELSE ARRAY(
+        SELECT DISTINCT seam FROM unnest(seams || lower(ranges) || upper(ranges)) seam
+        WHERE seam > lower(counted)
+          AND (seam <= lower(ranges) OR seam > upper(ranges) OR seam = upper(ranges) AND seam < ANY (seams))) END
+  WHERE rollup_id = r.id;
+END $$;
+COMMENT ON FUNCTION sketch_internal.cover_again IS 'records that some expired times have been given every column anew';
+
 CREATE OR REPLACE FUNCTION sketch_internal.store_buckets(
   r sketch_internal.rollup, level integer, ranges tstzmultirange, query text, changed tstzmultirange DEFAULT '{}',
   only_rows text DEFAULT NULL
@@ -145,6 +184,15 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.has_time_index IS
   'whether the source has a B-tree that starts with the time column';
+
+CREATE OR REPLACE FUNCTION sketch_internal.ask_for_index(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  IF NOT sketch_internal.has_time_index(r) THEN
+    RAISE NOTICE 'table % has no B-tree index on "%"', r.source, (sketch_internal.time_column(r)).attname
+      USING HINT = 'Without an index on the time column, each refresh and each ragged range reads the whole table.';
+  END IF;
+END $$;
+COMMENT ON FUNCTION sketch_internal.ask_for_index IS 'tells the owner if the source has no such index';
 
 CREATE OR REPLACE FUNCTION sketch_internal.rebuild_level(
   r sketch_internal.rollup, level integer, ranges tstzmultirange, changed tstzmultirange DEFAULT '{}',
@@ -275,12 +323,14 @@ BEGIN
            (SELECT json_agg(c) FROM (%8$s) c) FROM late $sql$,
     sketch_internal.late_sql(r), sketch_internal.store(r, 'late'), sketch_internal.store(r, 'changed'), appends,
     finest, r.time_zone,
-    sketch_internal.bad_late_times_sql(r, sketch_internal.expired(r)), sketch_internal.pending_changes_sql(r)
-  )) late(buckets tstzmultirange, bad_times timestamptz[], changes json);
+    sketch_internal.bad_late_rows_sql(r, sketch_internal.expired(r)), sketch_internal.pending_changes_sql(r)
+  )) late(buckets tstzmultirange, bad_rows json, changes json);
   changed := taken.buckets;
   PERFORM sketch_internal.forget_notes();
+  INSERT INTO sketch_internal.reject SELECT r.id, at, digest, false, 1
+  FROM json_populate_recordset(NULL::sketch_internal.reject, taken.bad_rows) ON CONFLICT DO NOTHING;
   PERFORM sketch_internal.record_rejects(r, coalesce(range_agg(sketch_internal.instant(at)), '{}'))
-  FROM unnest(taken.bad_times) at;
+  FROM json_populate_recordset(NULL::sketch_internal.reject, taken.bad_rows);
   INSERT INTO sketch_internal.late_change SELECT r.id, c.starts, c.rows, c.has_moved, c.changed_at
   FROM json_populate_recordset(NULL::sketch_internal.late_change, taken.changes) c;
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND changed && kept ORDER BY number LOOP

@@ -199,6 +199,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.refresh_batch(
   r sketch_internal.rollup, starts timestamptz, batch_rows bigint
 ) RETURNS timestamptz LANGUAGE plpgsql AS $$
 DECLARE
+  owed integer;
   ends timestamptz;
 BEGIN
   PERFORM sketch_internal.use_maintenance_memory();
@@ -207,6 +208,12 @@ BEGIN
       USING ERRCODE = 'object_not_in_prerequisite_state', HINT = sketch_internal.settling_hint(r),
             DETAIL = 'Until that is settled, late rows wait, and neither the horizon nor retention moves on.';
   ELSIF starts = '-infinity' THEN
+    -- Finest first, since the others are made of it.
+    FOR owed IN SELECT level FROM sketch_internal.owed_buckets WHERE rollup_id = r.id ORDER BY level LOOP
+      IF sketch_internal.make_owed_batch(r, owed, batch_rows) THEN
+        RETURN starts;
+      END IF;
+    END LOOP;
     PERFORM sketch_internal.readmit_rejects(r);
     PERFORM sketch_internal.add_late_rows(r) WHERE r.horizon > '-infinity';
   END IF;

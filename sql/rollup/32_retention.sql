@@ -30,43 +30,45 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.outwait_writers IS
   'as await_writers, a little at a time, so that it can give way to a writer that comes to wait for this transaction';
 
-CREATE OR REPLACE FUNCTION sketch_internal.seam(r sketch_internal.rollup, l sketch_internal.level)
-  RETURNS tstzmultirange[] STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.seam(
+  r sketch_internal.rollup, l sketch_internal.level, ignored integer[] DEFAULT '{}'
+) RETURNS tstzmultirange[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN sketch_internal.cover(
     r, sketch_internal.span(sketch.bucket_start(r.horizon, l.width, r.time_zone), r.horizon) * l.kept,
-    sketch_internal.levels_dividing(r, l.width, l.number));
+    ARRAY(SELECT n FROM unnest(sketch_internal.levels_dividing(r, l.width, l.number)) n WHERE n <> ALL (ignored)));
 END $$;
 COMMENT ON FUNCTION sketch_internal.seam IS
   'the finer buckets needed to rebuild the bucket of a level that straddles the horizon; NULL if they are not kept';
 
-CREATE OR REPLACE FUNCTION sketch_internal.usable_horizon(r sketch_internal.rollup, before timestamptz)
-  RETURNS timestamptz STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.usable_horizon(
+  r sketch_internal.rollup, before timestamptz, ignored integer[] DEFAULT '{}'
+) RETURNS timestamptz STABLE LANGUAGE plpgsql AS $$
 DECLARE
   width interval;
 BEGIN
   -- Rounding down would leave rows unprotected that the user is about to delete.
-  r.horizon := greatest(
-    r.horizon, sketch_internal.bucket_ceiling(before, (sketch_internal.level_of(r, 1)).width, r.time_zone));
+  SELECT greatest(r.horizon, sketch_internal.bucket_ceiling(before, l.width, r.time_zone)) INTO r.horizon
+  FROM sketch_internal.level l WHERE l.rollup_id = r.id AND l.number <> ALL (ignored) ORDER BY l.number LIMIT 1;
   LOOP
     SELECT l.width INTO width FROM sketch_internal.level l
-    WHERE l.rollup_id = r.id AND sketch_internal.seam(r, l) IS NULL ORDER BY l.number LIMIT 1;
+    WHERE l.rollup_id = r.id AND l.number <> ALL (ignored) AND sketch_internal.seam(r, l, ignored) IS NULL
+    ORDER BY l.number LIMIT 1;
     EXIT WHEN NOT FOUND;
     r.horizon := sketch.bucket_end(r.horizon, width, r.time_zone);
   END LOOP;
   RETURN r.horizon;
 END $$;
 COMMENT ON FUNCTION sketch_internal.usable_horizon IS
-  'the first boundary, at or after a time, of the finest level that is kept there';
+  'the first boundary, at or after a time, of the finest level that is kept there and not ignored';
 
 -- Writers read the fence without a snapshot, so they see a new horizon before it commits. Behind it they log both a
 -- note and the row's values: the note serves if they commit before the move, the values if after.
 CREATE OR REPLACE FUNCTION sketch_internal.move_horizon(
-  r sketch_internal.rollup, before timestamptz, may_block_writers boolean
+  r sketch_internal.rollup, target timestamptz, may_block_writers boolean
 ) RETURNS sketch_internal.rollup LANGUAGE plpgsql AS $$
 DECLARE
   owner oid := sketch_internal.owner_of(r.source);
-  target timestamptz := sketch_internal.usable_horizon(r, before);
   attempts integer := 0;
 BEGIN
   IF target = r.horizon THEN
@@ -113,6 +115,7 @@ BEGIN
   END IF;
   PERFORM sketch_internal.require_same_meaning(r);
   UPDATE sketch_internal.level SET kept = kept - dropped WHERE rollup_id = r.id AND number = l.number;
+  UPDATE sketch_internal.owed_buckets SET times = times - dropped WHERE (rollup_id, level) = (r.id, l.number);
   DELETE FROM sketch_internal.bucket
   WHERE rollup_id = r.id AND level = l.number
     AND starts >= lower(dropped) AND starts < upper(dropped) AND starts <@ dropped;
@@ -209,7 +212,7 @@ BEGIN
                      AND sketch_internal.has_lost_rows(f, missed * sketch_internal.expired(f))) THEN
       missed := '{}';
     END IF;
-    r := sketch_internal.move_horizon(r, greatest(before, purged), may_block_writers);
+    r := sketch_internal.move_horizon(r, sketch_internal.usable_horizon(r, greatest(before, purged)), may_block_writers);
     PERFORM sketch_internal.disown_times(r, missed) WHERE NOT isempty(missed);
   END LOOP;
   -- Each has rounded up in its own way. Were that taken for a purge, they would push each other on for ever.
@@ -229,7 +232,8 @@ BEGIN
   IF purged > '-infinity' THEN
     r.horizon := sketch_internal.bucket_ceiling(purged, (sketch_internal.level_of(r, 1)).width, r.time_zone);
     PERFORM sketch_internal.disown_times(r, sketch_internal.expired(r));
-    PERFORM sketch_internal.move_horizon(known, purged, true) FROM sketch_internal.rollup known WHERE id = r.id;
+    PERFORM sketch_internal.move_horizon(known, sketch_internal.usable_horizon(known, purged), true)
+    FROM sketch_internal.rollup known WHERE id = r.id;
     INSERT INTO sketch_internal.expiry VALUES (r.id, purged);
   END IF;
 END $$;

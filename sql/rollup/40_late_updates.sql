@@ -22,7 +22,8 @@ BEGIN
   IF EXISTS (SELECT FROM sketch_internal.reject
              WHERE (rollup_id, at) = (rollup, moment) AND digest = sketch_store.digest(old)) THEN
     RETURN -1;
-  ELSIF NOT EXISTS (SELECT FROM sketch_internal.meaning WHERE (rollup_id, subject) = (rollup, 'definitions')) THEN
+  ELSIF NOT EXISTS (SELECT FROM sketch_internal.meaning WHERE (rollup_id, subject) = (rollup, 'definitions'))
+        AND moment >= sketch_internal.unchanged_since(rollup) THEN
     RETURN CASE WHEN raises THEN -1 ELSE 1 END;
   END IF;
   SELECT * INTO r FROM sketch_internal.rollup known WHERE id = rollup;
@@ -42,7 +43,8 @@ CREATE OR REPLACE FUNCTION sketch_internal.is_restated(
   rollup integer, was timestamptz, becomes timestamptz, changed_inputs integer[]
 ) RETURNS boolean LANGUAGE sketch_definer AS $$
 DECLARE
-  is_restated boolean := EXISTS (SELECT FROM sketch_internal.restated WHERE (rollup_id, at) = (rollup, was));
+  is_restated boolean := EXISTS (SELECT FROM sketch_internal.restated WHERE (rollup_id, at) = (rollup, was))
+                         OR was < sketch_internal.unchanged_since(rollup);
 BEGIN
   INSERT INTO sketch_internal.restated SELECT rollup, becomes
   WHERE NOT EXISTS (SELECT FROM sketch_internal.restated WHERE (rollup_id, at) = (rollup, becomes)) AND EXISTS (
@@ -54,3 +56,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.is_restated IS
   'whether a row may be counted in another group than it shows; records that of one whose inputs change as it stays';
+
+CREATE OR REPLACE FUNCTION sketch_internal.doubt_deleted_rows(rollup_id integer) RETURNS void
+  STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_doubt_deleted_rows';
+COMMENT ON FUNCTION sketch_internal.doubt_deleted_rows IS
+  'if this transaction has deleted expired rows, has the triggers refuse new ones, which they could not tell from those';

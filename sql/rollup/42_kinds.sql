@@ -14,15 +14,14 @@ COMMENT ON FUNCTION sketch_internal.declare_kind IS 'enters or replaces a kind, 
 
 -- Row counts and sums. Exact sums do not depend on the order of the rows.
 
-CREATE OR REPLACE FUNCTION sketch_internal.summed_input(
-  r sketch_internal.rollup, name text, expression text, type oid, collated_by oid
-) RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.summed_input(r sketch_internal.rollup, i sketch_internal.input)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  IF type <> ALL ('{int2,int4,int8,numeric,float4,float8,money}'::regtype[]) THEN
-    RAISE datatype_mismatch USING MESSAGE = format('cannot sum column "%s" of type %s', name, type::regtype),
+  IF i.type <> ALL ('{int2,int4,int8,numeric,float4,float8,money}'::regtype[]) THEN
+    RAISE datatype_mismatch USING MESSAGE = format('cannot sum column "%s" of type %s', i.name, i.type::regtype),
       HINT = 'Turn it into a number in expressions.';
   END IF;
-  RETURN sketch_internal.summand_sql(expression, type);
+  RETURN sketch_internal.summand_sql(i.formula, i.type);
 END $$;
 COMMENT ON FUNCTION sketch_internal.summed_input IS 'an expression for a number to add up, or an error';
 
@@ -58,18 +57,17 @@ CREATE OR REPLACE AGGREGATE sketch_store.max_of(anyelement) (
   STYPE = anyelement, SFUNC = sketch_store.max_step, COMBINEFUNC = sketch_store.max_step, PARALLEL = SAFE);
 COMMENT ON AGGREGATE sketch_store.max_of(anyelement) IS 'the last value as ORDER BY has them, in its own type';
 
-CREATE OR REPLACE FUNCTION sketch_internal.ordered_input(
-  r sketch_internal.rollup, name text, expression text, type oid, collated_by oid
-) RETURNS text LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.ordered_input(r sketch_internal.rollup, i sketch_internal.input)
+  RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
   -- An array has min and max even if its elements have no order.
   PERFORM sketch_internal.execute_users_sql(r, format(
     'SELECT min(v), max(v) FROM (SELECT NULL::%s ORDER BY 1) one(v)',
-    (SELECT format('%s.%I', typnamespace::regnamespace, typname) FROM pg_type WHERE oid = type)));
-  RETURN format('(%s)::%s', expression, format_type(type, -1));
+    (SELECT format('%s.%I', typnamespace::regnamespace, typname) FROM pg_type WHERE oid = i.type)));
+  RETURN format('(%s)::%s', i.formula, format_type(i.type, -1));
 EXCEPTION WHEN undefined_function OR ambiguous_function THEN
   RAISE datatype_mismatch USING
-    MESSAGE = format('cannot take the minimum or maximum of column "%s" of type %s', name, type::regtype),
+    MESSAGE = format('cannot take the minimum or maximum of column "%s" of type %s', i.name, i.type::regtype),
     HINT = 'Cast it in expressions to a type that has min and max.';
 END $$;
 COMMENT ON FUNCTION sketch_internal.ordered_input IS 'an expression for a value that has min and max, or an error';
@@ -90,17 +88,16 @@ FROM unnest('{min,max}'::text[]) kind, format('sketch_store.%s_of(%%1$s)', kind)
 
 -- Distinct counts.
 
-CREATE OR REPLACE FUNCTION sketch_internal.hashed_input(
-  r sketch_internal.rollup, name text, expression text, type oid, collated_by oid
-) RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.hashed_input(r sketch_internal.rollup, i sketch_internal.input)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  IF sketch_internal.holds_enum(type, collated_by) THEN
+  IF sketch_internal.holds_enum(i.type, i.collated_by) THEN
     RAISE feature_not_supported USING
-      MESSAGE = format('cannot count column "%s" of type %s in a rollup', name, type::regtype),
+      MESSAGE = format('cannot count column "%s" of type %s in a rollup', i.name, i.type::regtype),
       DETAIL = 'Renaming an enum label would change its hash.',
       HINT = 'Make it a dimension, or count a text column.';
   END IF;
-  RETURN format('(%s)::%s', expression, format_type(type, -1));
+  RETURN format('(%s)::%s', i.formula, format_type(i.type, -1));
 END $$;
 COMMENT ON FUNCTION sketch_internal.hashed_input IS 'an expression for a value whose hash never changes, or an error';
 
@@ -108,7 +105,7 @@ SELECT sketch_internal.declare_kind(
   'kind', 'distinct', 'input_function', 'hashed_input', 'is_sketch', 'true', 'is_keyed', 'true',
   'counts_distinct', 'true', 'stored_type', '@extschema@.hll',
   'build_sql', 'sketch_store.hll_add_agg(%1$s, %2$L::integer)', 'merge_sql', '%3$s.hll_merge_agg(%1$s)',
-  'adds_up', 'false',
+  'lower_sql', '%3$s.hll_fold(%1$s, %2$L::integer)', 'adds_up', 'false',
   'number_prefix', 'distinct_', 'number_type', 'bigint', 'number_sql', '%3$s.hll_estimate(%1$s)',
   'number_shows_values', 'false', 'number_comment', 'about how many distinct %s this one row has; never add it up',
   'sketch_prefix', '', 'sketch_shows_values', 'false',
@@ -127,23 +124,22 @@ SELECT sketch_internal.declare_kind(
 
 -- Top values and keywords.
 
-CREATE OR REPLACE FUNCTION sketch_internal.keywords_input(
-  r sketch_internal.rollup, name text, expression text, type oid, collated_by oid
-) RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.keywords_input(r sketch_internal.rollup, i sketch_internal.input)
+  RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  config regconfig := (SELECT min(parsed_by) FROM sketch_internal.measure WHERE rollup_id = r.id);
+  config regconfig := i.parsed_by;
 BEGIN
   IF config IS NULL THEN
-    RAISE null_value_not_allowed USING MESSAGE = format('keyword column "%s" needs a text_search_config', name),
+    RAISE null_value_not_allowed USING MESSAGE = format('keyword column "%s" needs a text_search_config', i.name),
       HINT = 'Name one from pg_ts_config, such as ''english'' or ''simple''.';
-  ELSIF (SELECT typcategory FROM pg_type WHERE oid = type) <> 'S' THEN
+  ELSIF (SELECT typcategory FROM pg_type WHERE oid = i.type) <> 'S' THEN
     RAISE datatype_mismatch USING
-      MESSAGE = format('cannot take keywords from column "%s" of type %s', name, type::regtype),
+      MESSAGE = format('cannot take keywords from column "%s" of type %s', i.name, i.type::regtype),
       HINT = 'Turn it into text in expressions.';
   END IF;
   -- A tsvector holds 1 MB at most, and one long row must not stop every refresh.
   RETURN format('pg_catalog.tsvector_to_array(pg_catalog.to_tsvector(%L::pg_catalog.regconfig, '
-                'pg_catalog.left((%s)::pg_catalog.text, 50000)))', config::oid, expression);
+                'pg_catalog.left((%s)::pg_catalog.text, 50000)))', config::oid, i.formula);
 END $$;
 COMMENT ON FUNCTION sketch_internal.keywords_input IS 'an expression for the keywords of a text, each once';
 

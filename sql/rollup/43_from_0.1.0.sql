@@ -96,10 +96,7 @@ BEGIN
       OR sketch_internal.late_type(r, m.expression) = 'numeric'::regtype;
     FOREACH view IN ARRAY ARRAY[sketch_internal.store(r, 'rows'), sketch_internal.store(r, 'late_rows')] LOOP
       pieces := regexp_match(pg_get_viewdef(view), pattern);
-      -- The owner parses its own SQL, and unlike CREATE VIEW this takes no right on the schema.
-      PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format(
-        'CREATE OR REPLACE RULE "_RETURN" AS ON SELECT TO %s DO INSTEAD %s%s%s',
-        view, pieces[1], sketch_internal.summand_sql(pieces[2], type), pieces[3]));
+      PERFORM sketch_internal.set_query(view, pieces[1] || sketch_internal.summand_sql(pieces[2], type) || pieces[3]);
     END LOOP;
     mended := mended || m.name;
   END LOOP;

@@ -87,12 +87,13 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.guard_tables IS
   'puts refuse_restored_rows on the tables of a rollup; a note is harmless';
 
-CREATE OR REPLACE FUNCTION sketch_internal.regenerate_between(r sketch_internal.rollup, fronts sketch_internal.front[])
-  RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.regenerate_between(
+  r sketch_internal.rollup, fronts sketch_internal.front[], moves jsonb DEFAULT '{}'
+) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
   PERFORM sketch_internal.make_between(r, format('%s.%I', pronamespace::regnamespace, proname),
-                                       sketch_internal.row_view_of(r, f)::text)
-  FROM pg_proc f WHERE oid = (SELECT id FROM unnest(fronts) WHERE kind = 'FUNCTION')
+                                       sketch_internal.row_view_of(r, f)::text, moves)
+  FROM pg_proc f WHERE oid = (SELECT id FROM unnest(fronts) WHERE kind = 'FUNCTION' AND NOT is_former)
     AND oidvectortypes(proargtypes) ~ '^timestamp with time zone, timestamp with time zone, jsonb(, boolean)?$'
     -- Whatever else it may have been made to return is not ours to replace.
     AND prorettype IN (SELECT reltype FROM pg_class WHERE oid = to_regclass(sketch_internal.store(r, 'group'))
@@ -100,22 +101,24 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.regenerate_between IS 'brings the _between function of a rollup to this release';
 
-CREATE OR REPLACE FUNCTION sketch_internal.regenerate(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-  fronts sketch_internal.front[] := ARRAY(SELECT sketch_internal.fronts(r));
+CREATE OR REPLACE FUNCTION sketch_internal.regenerate(
+  r sketch_internal.rollup, fronts sketch_internal.front[] DEFAULT NULL, moves jsonb DEFAULT '{}'
+) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+  fronts := coalesce(fronts, ARRAY(SELECT sketch_internal.fronts(r)));
   PERFORM sketch_internal.add_change_log(r), sketch_internal.create_totals_table(r);
   PERFORM sketch_internal.add_tenant_notes(r);
-  PERFORM sketch_internal.make_level_view(r, level, wants_sketches, identity)
-  FROM unnest(fronts) WHERE level IS NOT NULL;
-  PERFORM sketch_internal.regenerate_between(r, fronts);
+  PERFORM sketch_internal.keep_formers(r, fronts, moves);
+  PERFORM sketch_internal.make_view(r, level, wants_sketches, identity, moves)
+  FROM unnest(fronts) WHERE level IS NOT NULL AND NOT is_former;
+  PERFORM sketch_internal.regenerate_between(r, fronts, moves);
   PERFORM sketch_internal.publish_definition(r.id), sketch_internal.create_grants_table(r);
   PERFORM sketch_internal.guard_tables(r);
-  PERFORM sketch_internal.record_meaning(r);
+  PERFORM sketch_internal.record_meaning(r), sketch_internal.record_names(r);
   PERFORM sketch_internal.hand_to_owner(r);
   PERFORM sketch_internal.hide_statistics(identity::regclass) FROM sketch_internal.stored_parts(r.id)
   WHERE kind = 'TABLE';
   PERFORM sketch_internal.fix_old_grants(r), sketch_internal.mend_old_sums(r);
 END $$;
 COMMENT ON FUNCTION sketch_internal.regenerate IS
-  'brings the views and functions of a rollup from any release to this one; it reads no row, and can run twice';
+  'brings the views and functions of a rollup to this release and to its catalog; it reads no row, and can run twice';

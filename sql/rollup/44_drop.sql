@@ -14,13 +14,18 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.delete_from_catalog IS 'deletes the rows of a rollup from every table here';
 
-CREATE OR REPLACE FUNCTION sketch_internal.forget_rollup(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.leave_source(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
   PERFORM sketch_internal.drop_triggers(r, sketch_internal.members(r));
   IF EXISTS (SELECT FROM pg_constraint WHERE conrelid = r.source AND conname = sketch_internal.hypertable_bar(r)) THEN
     EXECUTE format('ALTER TABLE %s DROP CONSTRAINT %I', r.source, sketch_internal.hypertable_bar(r));
   END IF;
-  PERFORM sketch_internal.delete_from_catalog(r.id);
+END $$;
+COMMENT ON FUNCTION sketch_internal.leave_source IS 'takes what a rollup has put on its source off again';
+
+CREATE OR REPLACE FUNCTION sketch_internal.forget_rollup(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM sketch_internal.leave_source(r), sketch_internal.delete_from_catalog(r.id);
 END $$;
 COMMENT ON FUNCTION sketch_internal.forget_rollup IS 'takes a rollup off its source and out of the catalog';
 

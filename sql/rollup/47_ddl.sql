@@ -41,7 +41,7 @@ COMMENT ON FUNCTION sketch_store.check_removal IS 'refuses to drop or detach a t
 CREATE OR REPLACE FUNCTION sketch_internal.before_ddl()
   RETURNS event_trigger LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_before_ddl';
 COMMENT ON FUNCTION sketch_internal.before_ddl IS
-  'calls check_removal for each table that a statement drops or detaches';
+  'calls check_removal for each table that a statement drops or detaches, and before_retype for each column it retypes';
 
 CREATE OR REPLACE FUNCTION sketch_internal.after_ddl() RETURNS event_trigger LANGUAGE sketch_definer AS $$
 DECLARE
@@ -54,8 +54,11 @@ BEGIN
     RETURN;
   END IF;
   FOR r IN SELECT * FROM sketch_internal.rollups_over(
-    touched || ARRAY(SELECT inhparent::regclass FROM pg_inherits WHERE inhrelid = ANY (touched::oid[]))
+    sketch_internal.descendants(touched)
+    || ARRAY(SELECT inhparent::regclass FROM pg_inherits WHERE inhrelid = ANY (touched::oid[]))
   ) LOOP
+    PERFORM sketch_internal.after_retype(r) WHERE sketch_internal.is_unbound(r);
+    PERFORM sketch_internal.record_names(r) WHERE r.source = ANY (sketch_internal.descendants(touched));
     present := sketch_internal.descendants(ARRAY[r.source]);
     IF sketch_internal.members(r) <> present THEN
       PERFORM sketch_internal.follow_tree(r);
@@ -71,7 +74,7 @@ BEGIN
   END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_internal.after_ddl IS
-  'follows new and detached partitions, disabled triggers and changes of owner';
+  'follows new and detached partitions, new names and types, disabled triggers and changes of owner';
 
 CREATE OR REPLACE FUNCTION sketch_internal.after_trigger() RETURNS event_trigger LANGUAGE sketch_definer AS $$
 DECLARE
@@ -99,12 +102,12 @@ DECLARE
 BEGIN
   PERFORM sketch_internal.raise_barrier(id)
   FROM sketch_internal.rollups_over(ARRAY[pg_event_trigger_table_rewrite_oid()::regclass]);
-  -- PostgreSQL refuses to retype a column that a view reads, but a generated column can get a new formula.
+  -- A counted column is retyped only if it keeps its values, but a generated one can get a new formula.
   PERFORM sketch_internal.request_rebuild(r, sketch_internal.span('-infinity', 'infinity'))
   FROM sketch_internal.rollups_over(ARRAY[pg_event_trigger_table_rewrite_oid()::regclass]) r
   WHERE pg_event_trigger_table_rewrite_reason() & new_default_or_new_type <> 0
-    AND EXISTS (SELECT FROM sketch_internal.source_columns(r) used JOIN pg_attribute a USING (attname)
-                WHERE a.attrelid = pg_event_trigger_table_rewrite_oid() AND a.attgenerated <> '');
+    AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = pg_event_trigger_table_rewrite_oid() AND attgenerated <> ''
+                  AND attname = ANY (sketch_internal.logged_names(r)));
 END $$;
 COMMENT ON FUNCTION sketch_internal.before_rewrite IS 'notes every bucket when a rewrite may change a counted column';
 

@@ -34,6 +34,8 @@ BEGIN
     UPDATE sketch_internal.rollup SET refreshed_at = clock_timestamp(), refresh_duration = clock_timestamp() - began_at
     WHERE id = r.id;
     DELETE FROM sketch_internal.refresh_failure WHERE rollup_id = r.id;
+  ELSIF reached = '-infinity' THEN
+    RAISE NOTICE 'rollup "%" has made a batch of buckets for its new definition', r.name;
   ELSE
     RAISE NOTICE 'rollup "%" is refreshed up to %', r.name, reached;
   END IF;

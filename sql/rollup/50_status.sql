@@ -78,6 +78,9 @@ BEGIN
       r, format('It is not fully restored: it lacks %s. Let the restore finish, or', cause), 'drop_rollup');
   ELSIF sketch_internal.hypertable_among(ARRAY[r.source]) IS NOT NULL THEN
     RETURN sketch_internal.advice(r, 'Its source has become a TimescaleDB hypertable:', 'drop_rollup');
+  ELSIF EXISTS (SELECT FROM sketch_internal.taken_names(r)) THEN
+    RETURN 'Another has taken a name that its source, or one of its columns, once had. '
+           || (sketch_internal.refusal_of_names(r)).hint;
   ELSIF EXISTS (SELECT FROM sketch_internal.damage WHERE rollup_id = r.id AND closed_at IS NULL) THEN
     RETURN sketch_internal.advice(r, 'Some of its values are in sketch.quarantine:', 'repair');
   ELSIF sketch_internal.changed_meaning(r) IS NOT NULL THEN
@@ -121,33 +124,19 @@ CREATE OR REPLACE FUNCTION sketch_internal.rollup_status() RETURNS TABLE (
 ) STABLE LANGUAGE sketch_definer AS $$
 BEGIN
   RETURN QUERY
-  SELECT r.name, r.source, sketch_internal.owner_of(r.source)::regrole, private.time_column,
-    sketch_internal.zone_of(r.time_zone),
-    private.dimensions, private.distincts, private.sums, private.expressions, private.predicate,
+  SELECT r.name, r.source, sketch_internal.owner_of(r.source)::regrole, private.time_name, d.time_zone,
+    private.dimensions, private.distinct_columns, private.sum_columns, private.expressions, private.predicate,
     ARRAY(SELECT l.name FROM sketch_internal.level l WHERE l.rollup_id = r.id ORDER BY l.number), r.lateness,
-    (SELECT jsonb_strip_nulls(jsonb_object_agg(l.name, l.retention))
-     FROM sketch_internal.level l WHERE l.rollup_id = r.id),
-    r.source_retention, r.max_groups, nullif(r.watermark, '-infinity'),
+    d.retention, r.source_retention, r.max_groups, nullif(r.watermark, '-infinity'),
     nullif((sketch_internal.expiry_of(r.source)).safe_before, '-infinity'), seen.pending_buckets,
     (SELECT count(*) FROM sketch_internal.bucket b WHERE b.rollup_id = r.id AND b.overflows), seen.bytes,
     r.refreshed_at, r.refresh_duration, (SELECT max(h.starts) FROM sketch_internal.hash_key h WHERE h.rollup_id = r.id),
-    private.topks, private.keywords, private.parsed_by, seen.pending_notes, seen.oldest_pending,
-    f.error_code || coalesce(': ' || private.message, ''), sketch_internal.problem(r), private.mins, private.maxes,
-    r.time_unit, sketch_internal.week_start_of(r.time_zone)
-  FROM sketch_internal.rollup r CROSS JOIN sketch_internal.inspect(r) seen
+    private.topk_columns, private.keyword_columns, private.text_search_config, seen.pending_notes, seen.oldest_pending,
+    f.error_code || coalesce(': ' || private.message, ''), sketch_internal.problem(r), private.min_columns,
+    private.max_columns, r.time_unit, d.week_start
+  FROM sketch_internal.rollup r CROSS JOIN sketch_internal.inspect(r) seen CROSS JOIN sketch_internal.definition_of(r) d
   LEFT JOIN sketch_internal.refresh_failure f ON f.rollup_id = r.id
-  LEFT JOIN LATERAL (
-    SELECT seen.time_column, r.predicate, f.message, min(m.parsed_by) AS parsed_by,
-      ARRAY(SELECT d.name FROM sketch_internal.dimension d WHERE d.rollup_id = r.id ORDER BY d.number) AS dimensions,
-      (SELECT coalesce(jsonb_object_agg(i.name, rtrim(i.expression, E'\n')), '{}')
-       FROM sketch_internal.inputs(r) i WHERE i.expression LIKE E'%\n') AS expressions,
-      coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'distinct'), '{}') AS distincts,
-      coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'sum'), '{}') AS sums,
-      coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'min'), '{}') AS mins,
-      coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'max'), '{}') AS maxes,
-      coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'topk'), '{}') AS topks,
-      coalesce(array_agg(m.name ORDER BY m.number) FILTER (WHERE m.kind = 'keywords'), '{}') AS keywords
-    FROM sketch_internal.measure m WHERE m.rollup_id = r.id) private ON seen.is_reader
+  LEFT JOIN LATERAL (SELECT d.*, seen.time_column AS time_name, f.message) private ON seen.is_reader
   WHERE seen.is_reader OR sketch_internal.caller_monitors() ORDER BY r.id;
 END $$;
 COMMENT ON FUNCTION sketch_internal.rollup_status IS 'the rows of sketch.rollups';
@@ -223,3 +212,28 @@ COMMENT ON FUNCTION sketch_internal.overflow_status IS 'the rows of sketch.overf
 
 CREATE OR REPLACE VIEW sketch.overflows AS SELECT * FROM sketch_internal.overflow_status();
 COMMENT ON VIEW sketch.overflows IS 'where a tenant passed max_groups, and the dimension that had most values there';
+
+CREATE OR REPLACE FUNCTION sketch_internal.coverage_status()
+  RETURNS TABLE (rollup text, level text, column_name text, starts timestamptz, ends timestamptz)
+  STABLE LANGUAGE sketch_definer AS $$
+BEGIN
+  RETURN QUERY
+  SELECT r.name, l.name, c.shown_as, lower(part), upper(part)
+  FROM sketch_internal.readable_rollups() r JOIN sketch_internal.level l ON l.rollup_id = r.id,
+    sketch_internal.holes(r, l.width, sketch_internal.levels_dividing(r, l.width)) holes,
+    LATERAL (SELECT 'dimension', d.number, d.name, d.name FROM sketch_internal.dimension d WHERE d.rollup_id = r.id
+             UNION ALL SELECT m.kind, m.number, m.name, m.shown_as FROM sketch_internal.measure_names(r) m
+            ) c(kind, number, name, shown_as),
+    LATERAL (SELECT sketch_internal.span(seam, lead(seam, 1, 'infinity') OVER (ORDER BY seam)) FROM (
+               SELECT timestamptz '-infinity' UNION SELECT unnest(k.seams) FROM sketch_internal.coverage k
+               WHERE k.rollup_id = r.id AND (k.kind = 'count' OR (k.kind, k.name) = (c.kind, c.name))) seams(seam)
+            ) stretches(times),
+    unnest(times - holes
+           - sketch_internal.buckets_around(sketch_internal.missing_times(r, c.kind, c.name), l.width, r.time_zone)) part
+  ORDER BY r.id, l.number, c.kind <> 'dimension', c.number = 0, c.number, part;
+END $$;
+COMMENT ON FUNCTION sketch_internal.coverage_status IS 'the rows of sketch.coverage';
+
+CREATE OR REPLACE VIEW sketch.coverage AS SELECT * FROM sketch_internal.coverage_status();
+COMMENT ON VIEW sketch.coverage IS
+  'the times for which each level can answer with each column; two ranges that meet do so where its meaning changed';

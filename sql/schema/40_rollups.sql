@@ -87,7 +87,9 @@ CREATE TABLE sketch_internal.measure_kind (
   -- The built-in aggregate with which a query merges it, and so can read totals.
   merged_by           text,
   -- A function of sketch_internal that gives the expression for a column, or refuses its type.
-  input_function      text
+  input_function      text,
+  -- Brings a stored value to a lower parameter. Without it, a change of the parameter starts the measure anew.
+  lower_sql           text
 );
 COMMENT ON TABLE sketch_internal.measure_kind IS 'all that differs between kinds of measure';
 
@@ -169,7 +171,9 @@ CREATE TYPE sketch.plan_piece AS (level text, starts timestamptz, ends timestamp
 COMMENT ON TYPE sketch.plan_piece IS 'a row of sketch.plan';
 
 CREATE TYPE sketch_internal.front AS (
-  kind text, id oid, identity text, owner oid, namespace oid, rollup text, level integer, wants_sketches boolean
+  kind text, id oid, identity text, owner oid, namespace oid, rollup text, level integer, wants_sketches boolean,
+  is_former boolean
 );
 COMMENT ON TYPE sketch_internal.front IS
-  'a view or function through which users read a rollup; the _between function and its view have no level';
+  'a view or function through which users read a rollup; the _between function and its view have no level; '
+  'a former one has the columns of before a change, for what could not move to its successor';

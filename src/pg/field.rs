@@ -42,6 +42,7 @@ fields! {
     String => TEXTOID;
     Times => TSTZMULTIRANGEOID;
     Vec<Option<i32>> => INT4ARRAYOID;
+    Vec<Option<String>> => TEXTARRAYOID;
     Json => JSONBOID;
     pgrx::Uuid => UUIDOID;
 }

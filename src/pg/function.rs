@@ -96,6 +96,9 @@ pub unsafe fn call_named([schema, name]: [&CStr; 2], arguments: &[(Oid, Datum)])
             [(_, a)] => pg_sys::FunctionCall1Coll(&mut info, collation, a),
             [(_, a), (_, b), (_, c)] => pg_sys::FunctionCall3Coll(&mut info, collation, a, b, c),
             [(_, a), (_, b), (_, c), (_, d)] => pg_sys::FunctionCall4Coll(&mut info, collation, a, b, c, d),
+            [(_, a), (_, b), (_, c), (_, d), (_, e), (_, f)] => {
+                pg_sys::FunctionCall6Coll(&mut info, collation, a, b, c, d, e, f)
+            }
             _ => unreachable!("none takes another number of arguments"),
         })
     }

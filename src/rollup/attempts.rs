@@ -15,6 +15,9 @@ use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
+/// After this many attempts, an error is no longer put down to a change that came in between.
+const MAX_OVERTAKEN: u32 = 8;
+
 #[derive(Default)]
 struct Attempt {
     number: u32,
@@ -102,6 +105,14 @@ fn can_get_past(code: i32) -> bool {
     if code == ERRCODE_UNDEFINED_FUNCTION as i32 && ATTEMPT.with_borrow(|it| it.number == 0) && snapshot::advance() {
         ATTEMPT.with_borrow_mut(|attempt| attempt.is_overtaken = true);
         return true;
+    }
+    // A change of the rollup may have taken away what the call was reading.
+    let (watched, may_repeat) = ATTEMPT.with_borrow(|it| (it.watched.clone(), it.number < MAX_OVERTAKEN));
+    if code != ERRCODE_QUERY_CANCELED as i32 && may_repeat && !watched.is_empty() && is_overtaken(&watched, false) {
+        ATTEMPT.with_borrow_mut(|attempt| attempt.is_overtaken = true);
+        if snapshot::advance() {
+            return true;
+        }
     }
     let (waits, looks_closer) = ATTEMPT.with_borrow_mut(|attempt| {
         let looks_closer = attempt.should_look_closer(code);

@@ -239,6 +239,15 @@ unsafe extern "C-unwind" fn on_subtransaction(
 }
 
 sql_function! {
+    fn doubt_deleted_rows(_, rollup: i32) {
+        with(rollup, |journal| {
+            if !journal.deleted.is_empty() {
+                journal.lose_sight();
+            }
+        });
+        Ok(Some(pg_sys::Datum::null()))
+    }
+
     fn forget_deleted_rows(_, rollup: i32, starts: i64, ends: i64) {
         with(rollup, |journal| {
             let touched = journal.deleted_times.filter(|&(first, last)| last >= starts && first < ends);

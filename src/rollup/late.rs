@@ -99,7 +99,7 @@ impl Late<'_> {
         } else if !is_back && is_blind && !is_replica() {
             self.refuse(
                 "cannot insert into \"{table}\" behind the horizon of its rollup, which may count the row twice: \
-                 this transaction has removed too many rows, or rebuilt only some, to tell whether it is one of them",
+                 this transaction has removed rows, and can no longer tell whether it is one of them",
                 "Move rows in smaller transactions. Insert new events in a transaction of their own.",
             );
         }
@@ -212,6 +212,14 @@ impl Late<'_> {
         (sign != 0).then_some(sign > 0)
     }
 
+    /// Whether some inputs are all of columns that the rollup does not have at a time.
+    fn are_uncovered(&self, moment: i64, inputs: &[i32]) -> bool {
+        let inputs = (pg_sys::INT4ARRAYOID, pgrx::IntoDatum::into_datum(inputs.to_vec()).expect("it is not NULL"));
+        let arguments = [(INT4OID, self.layout.rollup.into()), (TIMESTAMPTZOID, moment.into()), inputs];
+        // SAFETY: each value is of its type.
+        unsafe { call_named([c"sketch_internal", c"are_uncovered"], &arguments) }.is_some_and(bool::of)
+    }
+
     /// Whether an earlier update may have left a row counted in another group. `changes` are those of this one.
     fn is_restated(&self, from: i64, to: i64, changes: Vec<i32>) -> bool {
         let changes = (pg_sys::INT4ARRAYOID, pgrx::IntoDatum::into_datum(changes).expect("it is not NULL"));
@@ -240,7 +248,7 @@ impl Late<'_> {
         let was_counted = self.was_counted(old, from, before.failure.is_some());
         let is_sound = was_counted == Some(true) && after.failure.is_none();
         let mut is_late = to.is_some_and(|to| to < self.horizon.announced);
-        if is_sound && changes.is_empty() {
+        if is_sound && changes.is_empty() || was_counted != Some(false) && self.are_uncovered(from, &changes) {
             is_late = false;
         // A row on which an expression raises was never counted, so mending it is like inserting it.
         } else if was_counted != Some(false) {

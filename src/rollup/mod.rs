@@ -4,6 +4,7 @@ mod attempts;
 mod capture;
 mod ddl;
 mod extremes;
+mod formulas;
 mod inputs;
 mod journal;
 mod late;

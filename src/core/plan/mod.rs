@@ -75,6 +75,8 @@ pub enum Refusal {
     Expired {
         nearest: Range<i64>,
     },
+    /// Some of the times were counted without a column that the question needs.
+    Uncovered,
     /// Behind the horizon, the buckets that are kept straddle those of the question's calendar.
     Misfit,
     /// Of the exception at this place, the groups in these times are gone.
@@ -103,6 +105,9 @@ impl Class {
 
 impl Plan {
     pub fn new(rollup: &Rollup, notes: &Notes, question: &Question) -> Result<Self, Refusal> {
+        if rollup.gaps(question).any(|(_, missing)| missing.overlaps(&question.times)) {
+            return Err(Refusal::Uncovered);
+        }
         let (levels, finest) = (rollup.levels_dividing(question.own_width()), rollup.grid_of(1));
         let misfits = rollup.misfits(question);
         let mut by_size = BTreeMap::<_, Vec<_>>::new();

@@ -167,7 +167,10 @@ impl Writer<'_> {
             Store::Level(level) => (format!("level_{level}"), level, String::new()),
             Store::Source => unreachable!("the source is not stored"),
         };
-        let is_looked_up = listed.into_iter().chain(question.listed_tenants()).any(|count| count <= MAX_LOOK_UPS);
+        // Such rows may be indexed, and marked as wide, by what was the tenant.
+        let is_outdated = self.rollup.level(level).outdated.overlaps(times);
+        let is_looked_up =
+            !is_outdated && listed.into_iter().chain(question.listed_tenants()).any(|count| count <= MAX_LOOK_UPS);
         let alias = if is_looked_up {
             BY_TENANT
         } else if self.is_reusable() {
@@ -177,6 +180,7 @@ impl Writer<'_> {
         };
         // The index on tenants leaves out the wide rows.
         let sides: &[&str] = match is_looked_up || question.conditions.iter().any(Condition::is_on_tenant) {
+            _ if is_outdated => &[""],
             true if self.rollup.dimension(TENANT).can_be_wide => &[" AND NOT wide", " AND wide"],
             true => &[" AND NOT wide"],
             false => &[""],
@@ -190,7 +194,10 @@ impl Writer<'_> {
             "SELECT {} AS bucket{}, overflow{} FROM {} {alias}",
             if is_own { "bucket".into() } else { self.bucket_of("bucket", question) },
             columns("d", &question.grouped),
-            columns("m", &question.measures),
+            self.each_measure(&question.measures, |measure| {
+                let lowered = measure.lower_sql.as_deref().filter(|_| is_outdated);
+                self.filled(lowered.unwrap_or("%1$s"), measure, &format!("m{}", measure.number))
+            }),
             self.rollup.store(&table)
         );
         let conditions = format!("{totals}{among}{}", self.conditions(question.conditions.iter()));
@@ -232,8 +239,9 @@ impl Writer<'_> {
                     if is_alone { &mut whole } else { &mut parts }.push(self.raw(question, &rows));
                 }
                 Store::Level(level) if own == Some(self.rollup.level(level).width) => {
-                    whole.extend(stored(times - &late).into_iter().flatten());
-                    parts.extend(stored(times & &late).into_iter().flatten());
+                    let split = &late | &self.rollup.level(level).outdated;
+                    whole.extend(stored(times - &split).into_iter().flatten());
+                    parts.extend(stored(times & &split).into_iter().flatten());
                 }
                 _ => parts.extend(stored(times.clone()).into_iter().flatten()),
             }

@@ -37,6 +37,8 @@ pub struct Level {
     pub name: String,
     pub width: Width,
     pub kept: Times,
+    /// Its rows of these times await a refresh after a change: a group may repeat, or a sketch be too precise.
+    pub outdated: Times,
 }
 
 #[derive(Clone, Default)]
@@ -57,6 +59,8 @@ pub struct Dimension {
     pub follows: String,
     /// Whether a value can be too long for an index.
     pub can_be_wide: bool,
+    /// The times that were counted without it.
+    pub missing: Times,
 }
 
 /// In the templates, `%1$s` is a column, `%2$L` the parameter and `%3$s` the extension's schema.
@@ -76,6 +80,10 @@ pub struct Measure {
     pub adds_up: bool,
     /// The built-in aggregate with which a query merges it.
     pub merged_by: Option<String>,
+    /// Brings a stored value to a lower parameter.
+    pub lower_sql: Option<String>,
+    /// The times that were counted without it.
+    pub missing: Times,
 }
 
 impl Rollup {
@@ -107,6 +115,15 @@ impl Rollup {
     /// The levels from which buckets of a width can be made, finest first.
     pub fn levels_dividing(&self, width: Option<Width>) -> Vec<usize> {
         (1..=self.levels.len()).filter(|&n| width.is_none_or(|whole| self.level(n).width.divides(whole))).collect()
+    }
+
+    /// The name of each column that a question needs, with the times that were counted without it.
+    pub fn gaps<'a>(&'a self, question: &'a Question) -> impl Iterator<Item = (&'a str, &'a Times)> {
+        let needed = question.grouped.iter().filter(|number| !question.unseen.contains(number));
+        let needed = needed.chain(question.conditions.iter().flat_map(Condition::dimensions));
+        let dimensions = needed.map(|&number| self.dimension(number)).map(|it| (&*it.name, &it.missing));
+        let measures = question.measures.iter().map(|&number| self.measure(number)).map(|it| (&*it.name, &it.missing));
+        dimensions.chain(measures).filter(|(_, missing)| !missing.is_empty())
     }
 
     /// The name of one of the rollup's own tables or views.
@@ -159,6 +176,8 @@ pub struct Question {
     /// That of the buckets, if it is not the rollup's. The times are then finite.
     pub calendar: Option<Rc<Calendar>>,
     pub grouped: Vec<usize>,
+    /// Those of `grouped` whose values no one looks at.
+    pub unseen: Vec<usize>,
     pub measures: Vec<i32>,
     pub conditions: Vec<Condition>,
     /// A group may come as several rows, which whoever asks will merge.

@@ -126,6 +126,7 @@ impl Request {
             } else {
                 (1..=rollup.dimensions.len()).collect()
             },
+            unseen: (1..=rollup.dimensions.len()).filter(|&it| !columns.contains(&Column::Dimension(it))).collect(),
             measures: columns.iter().filter_map(measure).collect(),
             may_split,
             is_of_view: true,
@@ -162,7 +163,8 @@ impl Request {
                 extent,
             )?
         };
-        let holes = &rollup.holes(level) & &times;
+        let uncovered = rollup.grid_of(level).around(&rollup.gaps(&question).map(|(_, missing)| missing).collect());
+        let holes = &(&rollup.holes(level) | &uncovered) & &times;
         question.times = &times - &holes;
         Ok(Rest { question, holes })
     }
@@ -208,7 +210,7 @@ impl Batches {
             rest.holes =
                 grid.around(&reading.extent(&Question { times: rest.holes.clone(), ..rest.question.clone() })?);
             if !rest.holes.is_empty() && self.reachable(rest).is_empty() {
-                reading.definition.refuse_hole(level, &rest.holes);
+                reading.definition.refuse_hole(level, &rest.question, &rest.holes);
             }
         }
         let (question, times) = (&rest.question, &self.reachable(rest));

@@ -57,7 +57,7 @@ impl Definition {
         }
         let mut held = entries(c"reader", c"reader_pkey", self.rollup.id, usize::MAX, |row| {
             self.caller_is(row.field(c"role")).then(|| {
-                let sized_by = row.field::<Vec<_>>(c"sized_by").into_iter().flatten().collect();
+                let sized_by = row.field::<Vec<Option<i32>>>(c"sized_by").into_iter().flatten().collect();
                 let min_size = row.maybe(c"min_group_size").map(|least| (least, sized_by));
                 let hidden = Hidden { min_size, top_values: !row.field::<bool>(c"top_values") };
                 let grant = Grant { filter: Vec::new(), hidden, sketches: row.field(c"sketches") };

@@ -6,7 +6,7 @@ use crate::pg::function::Value;
 use crate::pg::names::cached;
 use crate::pg::relation::Relation;
 use crate::pg::spi::{self, Row};
-use crate::pg::text::{c_string, operator_sql, type_sql};
+use crate::pg::text::{c_string, operator_sql, qualified, type_sql};
 use crate::pg::tuple::{Tuple, composite};
 use crate::rollup::layout::stored_relation;
 use crate::rollup::relation::find_relation;
@@ -87,6 +87,7 @@ fn dimension(level: Option<Oid>, row: Tuple) -> Dimension {
             equals,
             follows: operator_sql(described.gt_opr),
             can_be_wide: described.typlen < 0,
+            missing: Times::default(),
         }
     }
 }
@@ -114,7 +115,7 @@ fn measures(id: i32) -> (String, Vec<Measure>, bool) {
             (measure.number_shows_values, measure.sketch_shows_values) =
                 (row.field(c"number_shows_values"), row.field(c"sketch_shows_values"));
             (measure.is_keyed, measure.adds_up) = (row.field(c"is_keyed"), row.field(c"adds_up"));
-            measure.merged_by = row.maybe(c"merged_by");
+            (measure.merged_by, measure.lower_sql) = (row.maybe(c"merged_by"), row.maybe(c"lower_sql"));
         }
         ControlFlow::Continue(())
     };
@@ -126,12 +127,24 @@ fn measures(id: i32) -> (String, Vec<Measure>, bool) {
 impl Definition {
     fn of(row: Tuple, caller: Oid) -> Result<Self> {
         let (id, zone_name): (i32, String) = (row.field(c"id"), row.field(c"time_zone"));
+        let owed = |row: Tuple| (row.field::<i32>(c"level"), row.field::<Times>(c"times"));
+        let owed = entries(c"owed_buckets", c"owed_buckets_pkey", id, usize::MAX, owed);
         let level = |row: Tuple| {
-            Ok(Level { name: row.field(c"name"), width: width_of(row.field(c"width"))?, kept: row.field(c"kept") })
+            let (number, kept): (i32, Times) = (row.field(c"number"), row.field(c"kept"));
+            let outdated = owed.iter().find(|it| it.0 == number).map(|(_, owed)| owed & &kept).unwrap_or_default();
+            Ok(Level { name: row.field(c"name"), width: width_of(row.field(c"width"))?, kept, outdated })
         };
         let finest = stored_relation(id.into(), "level_1");
-        let dimensions = numbered(c"dimension", c"dimension_pkey", id, |row| dimension(finest, row));
-        let (schema, measures, is_parsed) = measures(id);
+        let mut dimensions = numbered(c"dimension", c"dimension_pkey", id, |row| dimension(finest, row));
+        let (schema, mut measures, is_parsed) = measures(id);
+        entries(c"coverage", c"coverage_pkey", id, usize::MAX, |row| {
+            let (kind, name): (String, String) = (row.field(c"kind"), row.field(c"name"));
+            let dimension = dimensions.iter_mut().find(|it| kind == "dimension" && it.name == name);
+            let measure = measures.iter_mut().find(|it| it.kind == kind && it.name == name);
+            if let Some(missing) = dimension.map(|it| &mut it.missing).or(measure.map(|it| &mut it.missing)) {
+                *missing = row.field(c"missing");
+            }
+        });
         let mut keys = entries(c"hash_key", c"hash_key_pkey", id, usize::MAX, |row| row.field(c"starts"));
         keys.sort_unstable();
         let late = stored_relation(id.into(), "late").and_then(cached::<pg_sys::FormData_pg_class>);
@@ -176,13 +189,25 @@ impl Definition {
             }
         };
         let has_timescaledb = find_relation(c"_timescaledb_catalog", c"hypertable").is_some();
-        if let Some(found) = stored(name)?.filter(|found| !found.is_arriving && !has_timescaledb) {
+        if let Some(found) = stored(name)?.filter(|it| !it.is_arriving && !has_timescaledb && !it.has_seen_renames()) {
             return Ok(found);
         }
         let text = "SELECT name AS answer FROM sketch_internal.find_rollup($1)".into();
         let query = Query { text, values: Some(vec![(pg_sys::TEXTOID.to_u32(), name.into())]) };
         let name: String = as_keeper(|| answer(query)).expect("it raises if there is none");
         Ok(stored(&name)?.expect("the snapshot has this rollup"))
+    }
+
+    /// Whether the source, or a column that the rollup reads, has had another name.
+    fn has_seen_renames(&self) -> bool {
+        let source = self.source();
+        // SAFETY: a catalog look-up by value, and a name ends in NUL.
+        let present = unsafe { qualified(source.relnamespace, source.relname.data.as_ptr()) };
+        let differs = |row: Tuple| match &row.field::<Vec<Option<String>>>(c"names")[..] {
+            [only] => row.field::<i32>(c"place") == 0 && only.as_ref() != Some(&present),
+            _ => row.field::<i32>(c"place") >= 0,
+        };
+        entries(c"known_name", c"known_name_pkey", self.rollup.id, usize::MAX, differs).contains(&true)
     }
 
     /// Runs `work` as a function of language `sketch_definer` would be.

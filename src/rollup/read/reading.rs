@@ -3,6 +3,7 @@
 use super::access::{Grant, refuse};
 use super::definition::{Definition, Given};
 use crate::pg::error::Refusal;
+use crate::pg::relation::Relation;
 use crate::pg::spi::{self, Row};
 use crate::pg::text::spell;
 use crate::rollup::attempts;
@@ -64,8 +65,35 @@ impl Definition {
         .raise()
     }
 
-    /// For a query that reaches some of the holes of a level.
-    pub fn refuse_hole(&self, level: usize, reached: &Times) -> ! {
+    /// For a question that needs a column at some of the `reached` times, which were counted without it.
+    fn refuse_uncovered(&self, question: &Question, reached: &Times) -> ! {
+        self.enter(|| {
+            let gaps = self.rollup.gaps(question).filter(|(_, missing)| missing.overlaps(reached));
+            let (column, missing) = gaps.max_by_key(|(_, missing)| missing.hull().end).expect("one is reached");
+            let grid = question.own_width().map(|width| self.rollup.grid(width));
+            let whole = shown(grid.map_or(missing.hull().end, |grid| grid.ceiling(missing.hull().end)));
+            let name = &self.name;
+            Refusal::new(
+                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                format!("rollup \"{name}\" covers column \"{column}\" only from {whole} on"),
+            )
+            .detail("The raw rows of earlier times had expired when the column was added.")
+            .hint(format!(
+                "Ask from that time on, or leave the column out. If the source still has those rows, call \
+                 sketch.rebuild({}, source_is_complete => true). See the view sketch.coverage.",
+                plan::literal(name)
+            ))
+        })
+        .raise()
+    }
+
+    /// For a query that reaches some of the holes of a level, or of the columns that it needs.
+    pub fn refuse_hole(&self, level: usize, question: &Question, reached: &Times) -> ! {
+        let end = |times: &Times| (!times.is_empty()).then(|| times.hull().end);
+        let gaps = self.rollup.gaps(question).filter(|(_, missing)| missing.overlaps(reached));
+        if gaps.map(|(_, missing)| end(missing)).max().flatten() > end(&(&self.rollup.holes(level) & reached)) {
+            self.refuse_uncovered(question, reached);
+        }
         self.enter(|| {
             let (holes, level) = (self.rollup.holes(level), &self.rollup.level(level).name);
             let hole = reached.parts().last().expect("one is reached");
@@ -92,6 +120,8 @@ impl Reading {
     pub fn open(name: &str, wants_sketches: bool) -> Result<Self> {
         let definition = Definition::find(name)?;
         attempts::watch(definition.rollup.id);
+        // Whoever changes the rollup's tables locks this one first, and so never waits for a read that waits for it.
+        drop(Relation::open(definition.part("grants"), pg_sys::AccessShareLock));
         let grant = definition.callers_grant();
         if wants_sketches && grant.as_ref().is_some_and(|grant| !grant.sketches) {
             refuse(
@@ -160,6 +190,7 @@ impl Reading {
             }
             let mut plan = Plan::new(rollup, &notes, question).unwrap_or_else(|refusal| match refusal {
                 plan::Refusal::Expired { nearest } => definition.refuse_expired(question.times.hull(), nearest),
+                plan::Refusal::Uncovered => definition.refuse_uncovered(question, &question.times),
                 plan::Refusal::Misfit => super::calls::refuse_misfit(definition, question),
                 plan::Refusal::OnlyTotals { exception, times } => {
                     self.refuse_groups(&notes, exception, blamed[exception], times)
