@@ -2,6 +2,8 @@
 
 import pytest
 
+from change_support import aged, throughout
+from change_workload_support import Workload
 from rollup_support import check, check_range, create_rollup, ready, refresh, status
 
 
@@ -41,3 +43,27 @@ def test_a_rollup_that_was_left_behind_catches_up(old, was_purged):
         check_range(db, "2024-03-20", "infinity", "history")
     else:
         check(db, "history")
+
+
+@pytest.mark.parametrize("is_dumped", [False, True])
+def test_a_rollup_of_an_earlier_release_can_change(old, is_dumped):
+    aged(old).run(
+        "CREATE VIEW report AS SELECT sum(events) FROM visits_1_day UNION SELECT sum(events) FROM visits_between()"
+    )
+    dump = old.cluster.installation.run("pg_dump", old.cluster.conninfo(old.name))
+    db = updated(old)
+    if is_dumped:
+        old.others.append(db := old.cluster.database(extension=False))
+        old.cluster.psql(db.name, dump)
+        db.run("ALTER TABLE events ALTER tenant TYPE bigint")
+    workload = Workload(db, seed=int(is_dumped))
+    for _ in range(25):
+        workload.step()
+        workload.check()
+    throughout(db, workload.check)
+    assert db.value("TABLE report") == db.value("SELECT count(*) FROM history")
+
+
+def test_a_swap_of_columns_from_before_the_update_is_noticed(old):
+    ready(old).run("ALTER TABLE events RENAME user_id TO old_id; ALTER TABLE events ADD user_id bigint")
+    updated(old).fails("55000", "TABLE visits_1_day", says='former name, "user_id"')

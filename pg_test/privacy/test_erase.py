@@ -110,6 +110,7 @@ def test_a_late_row_is_erased_before_it_reaches_an_expired_bucket(expired):
 def test_a_rollup_that_cannot_be_tested_for_the_subject_lists_all_its_expired_buckets(db):
     ready(db, levels="{1 day}")
     db.run("ALTER TABLE events RENAME user_id TO person; ALTER TABLE events RENAME amount TO user_id")
+    db.run("SELECT sketch.alter_rollup('visits', keep_renamed => true)")
     create_rollup(db, name="amounts", levels="{1 day}", sum_columns="{}")
     create_rollup(db, name="people", levels="{1 day}", sum_columns="{}", distinct_columns="{person}")
     db.run("SELECT sketch.expire(name, '2024-03-04') FROM sketch.rollups")

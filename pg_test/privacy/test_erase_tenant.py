@@ -38,6 +38,22 @@ def events(db):
     return db
 
 
+def test_erased_rows_cannot_come_back_uncounted_in_the_same_transaction(events):
+    create_rollup(events)
+    events.run(EXPIRE + "; BEGIN")
+    erase(events, "tenant", TENANT)
+    events.fails("55000", f"INSERT INTO events SELECT * FROM truth WHERE tenant = {TENANT}", says="behind the horizon")
+
+
+def test_rows_that_were_counted_under_an_earlier_id_are_listed(events):
+    events.run("""CREATE TABLE tenants AS SELECT DISTINCT tenant AS id FROM events; ALTER TABLE tenants ADD UNIQUE (id);
+                  ALTER TABLE events ADD FOREIGN KEY (tenant) REFERENCES tenants (id) ON UPDATE CASCADE""")
+    create_rollup(events)
+    events.run(f"{EXPIRE}; UPDATE tenants SET id = 5 WHERE id = {TENANT}")
+    assert erase(events, "tenant", 5)[1] is False
+    assert ("visits", "1 day", "03-05 00") in listed(events)
+
+
 @pytest.mark.parametrize(("column", "value"), [("tenant", TENANT), ("region", REGION)])
 def test_its_groups_go_from_every_level_and_no_one_else_loses_a_count(events, column, value):
     db = events

@@ -180,7 +180,7 @@ def test_a_schema_takes_the_name_of_the_sources(db):
 
 
 def test_a_move_to_a_partitioned_table(db):
-    aged(db).run(f"""
+    aged(db).run("""
         CREATE TABLE parted (note text, amount numeric, user_id bigint, region text, tenant bigint, at timestamptz)
             PARTITION BY RANGE (at);
         CREATE TABLE early PARTITION OF parted FOR VALUES FROM (MINVALUE) TO ('2024-04-01');
@@ -189,7 +189,7 @@ def test_a_move_to_a_partitioned_table(db):
     alter(db, source="parted")
     db.run("INSERT INTO events VALUES ('2024-03-05', 1, 'eu', 1, 1), ('2024-04-20', 1, 'eu', 1, 1)")
     db.run(
-        """DROP TABLE events, early; CREATE VIEW events AS SELECT at, tenant, region, user_id, amount, note FROM parted"""
+        "DROP TABLE events, early; CREATE VIEW events AS SELECT at, tenant, region, user_id, amount, note FROM parted"
     )
     write(db, "('2024-04-02', 1, 'eu', 5001, 1), ('2024-04-20', 2, 'us', 5002, 1)")
     throughout(db, lambda: check(db, truth="history"))

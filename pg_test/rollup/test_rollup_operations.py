@@ -43,8 +43,8 @@ def test_a_rollup_survives_pg_upgrade(new_cluster, installation):
 def test_renames_and_moves_change_nothing(db):
     ready(db, partitioned=True).run("""
         CREATE SCHEMA moved; ALTER TABLE events SET SCHEMA moved; ALTER TABLE moved.events RENAME TO clicks;
-        ALTER TABLE moved.clicks RENAME at TO moment; ALTER TABLE moved.clicks RENAME user_id TO at;
-        CREATE VIEW events AS SELECT moment AS at, tenant, region, at AS user_id, amount FROM moved.clicks;
+        ALTER TABLE moved.clicks RENAME at TO moment; ALTER TABLE moved.clicks RENAME user_id TO person;
+        CREATE VIEW events AS SELECT moment AS at, tenant, region, person AS user_id, amount FROM moved.clicks;
         SELECT sketch.expire('visits', '2024-03-20')
     """)
     add(db, "2024-03-02")

@@ -106,7 +106,8 @@ BEGIN
                    || k.judge_sql || ')',
                    m.number, m.parameter, '@extschema@',
                    (SELECT is_reported FROM sketch_internal.measure_names(r) WHERE number = m.number), k.is_sketch,
-                   sketch_internal.buckets_around(sketch_internal.missing_times(r, m.kind, m.name), width, r.time_zone));
+                   sketch_internal.buckets_around(sketch_internal.missing_times(r, m.kind, m.name), width,
+                     r.time_zone));
 END $$;
 COMMENT ON FUNCTION sketch_internal.comparison IS
   'the SQL that replays a measure, reads it as stored, and judges the two as its kind says';

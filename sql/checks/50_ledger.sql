@@ -150,7 +150,8 @@ DECLARE
   measure integer := sketch_internal.measure_number(r, column_name, 'distinct');
   grouped integer[] := sketch_internal.dimension_numbers(r, group_by);
   owner_name text := pg_get_userbyid(sketch_internal.owner_of(r.source));
-  names text[] := r.name || (SELECT k.names FROM sketch_internal.known_name k WHERE (k.rollup_id, k.place) = (r.id, -1));
+  names text[] := r.name || (SELECT k.names FROM sketch_internal.known_name k
+  WHERE (k.rollup_id, k.place) = (r.id, -1));
 BEGIN
   PERFORM sketch_internal.require_full_reader(r), sketch_internal.require_final_period(r, starts, ends, level);
   column_name := (SELECT m.name FROM sketch_internal.measure m WHERE (m.rollup_id, m.number) = (r.id, measure));

@@ -35,7 +35,7 @@ COMMENT ON FUNCTION sketch_internal.expired_buckets_where IS
   'the buckets of a level that start behind the horizon, and have a row that meets a condition';
 
 CREATE OR REPLACE FUNCTION sketch_internal.clear_history(
-  r sketch_internal.rollup, s sketch_internal.subject, emptied tstzmultirange, OUT cleared tstzmultirange[],
+  r sketch_internal.rollup, s sketch_internal.subject, relabelled tstzmultirange, OUT cleared tstzmultirange[],
   OUT suspect tstzmultirange[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
@@ -57,9 +57,7 @@ BEGIN
     RETURN;
   END IF;
   -- Its rows can be counted under another label: before the dimension was as it is, or before an update of theirs.
-  SELECT sketch_internal.span('-infinity', min(sketch_internal.unchanged_since(r.id, i.kind, i.name))) + (
-           SELECT coalesce(range_agg(sketch_internal.instant(at)), '{}') FROM sketch_internal.restated
-           WHERE rollup_id = r.id AND at <@ emptied)
+  SELECT sketch_internal.span('-infinity', sketch_internal.unchanged_since(r.id, i.kind, i.name)) + relabelled
   INTO doubted FROM sketch_internal.input_formulas(r) i WHERE i.stored_as = dimensions[1];
   PERFORM sketch_internal.doubt_deleted_rows(r.id);
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id ORDER BY number LOOP

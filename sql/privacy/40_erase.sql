@@ -65,7 +65,8 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.delete_rows IS 'deletes rows of a source, with all its triggers fired as its owner';
 
 CREATE OR REPLACE FUNCTION sketch_internal.rebuild_without(
-  r sketch_internal.rollup, s sketch_internal.subject, drop_expired boolean, INOUT evidence sketch_internal.erasure
+  r sketch_internal.rollup, s sketch_internal.subject, drop_expired boolean, restated sketch_internal.restated[],
+  INOUT evidence sketch_internal.erasure
 ) LANGUAGE plpgsql AS $$
 DECLARE
   -- A bucket that is known to be wrong may hold rows that the source has lost.
@@ -75,8 +76,12 @@ DECLARE
   -- So may any other, if they left with no trigger fired.
   suspect tstzmultirange := sketch_internal.suspect_times(r, s, sketch_internal.span(r.horizon, 'infinity') - affected);
   owner text := pg_get_userbyid(sketch_internal.owner_of(r.source));
-  emptied tstzmultirange := (SELECT times FROM sketch_internal.query_as(sketch_internal.owner_of(r.source),
-    'SELECT range_agg(tstzrange(starts, ends)) FROM ' || sketch_internal.store(r, 'notes')) notes(times tstzmultirange));
+  -- Where the DELETE has met rows that an update may have left in another group.
+  relabelled tstzmultirange := (
+    SELECT coalesce(range_agg(sketch_internal.instant(at)), '{}') FROM unnest(restated)
+    WHERE rollup_id = r.id AND at <@ (SELECT times FROM sketch_internal.query_as(sketch_internal.owner_of(r.source),
+      'SELECT range_agg(tstzrange(starts, ends)) FROM ' || sketch_internal.store(r,
+        'notes')) notes(times tstzmultirange)));
   moved tstzmultirange;
   l sketch_internal.level;
   replayed record;
@@ -86,7 +91,7 @@ BEGIN
   -- These notes are for all tenants: the subject may be in a sketch of one that has no row of it left.
   PERFORM sketch_internal.request_rebuild(r, suspect + sketch_internal.noted(r));
   r := sketch_internal.catch_up(r);
-  history := sketch_internal.clear_history(r, s, emptied);
+  history := sketch_internal.clear_history(r, s, relabelled);
   SELECT range_agg(sketch_internal.instant(starts)) INTO moved FROM sketch_internal.late_change
   WHERE rollup_id = r.id AND has_moved;
   WITH listed AS (
@@ -179,6 +184,7 @@ DECLARE
   r sketch_internal.rollup;
   known sketch_internal.subject;
   deletions jsonb;
+  restated sketch_internal.restated[];
   holders text;
   e sketch_internal.erasure;
 BEGIN
@@ -210,6 +216,7 @@ BEGIN
     PERFORM sketch_internal.catch_up(r);
   END LOOP;
   deletions := sketch_internal.deletions();
+  restated := ARRAY(SELECT k FROM sketch_internal.restated k WHERE rollup_id IN (SELECT id FROM unnest(related)));
   e.rows_deleted := sketch_internal.delete_rows(named, subjects_rows);
   -- What the triggers delete elsewhere is known only now.
   related := related || ARRAY(
@@ -219,7 +226,7 @@ BEGIN
   FOREACH r IN ARRAY related LOOP
     known := sketch_internal.subject_in(r, named.source, s, input.type);
     -- The whole history of another table is not dropped for want of a column to test.
-    e := sketch_internal.rebuild_without(r, known, drop_expired IS TRUE AND known.formula IS NOT NULL, e);
+    e := sketch_internal.rebuild_without(r, known, drop_expired IS TRUE AND known.formula IS NOT NULL, restated, e);
   END LOOP;
 
   e.ledger_entries := (

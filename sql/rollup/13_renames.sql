@@ -37,7 +37,8 @@ BEGIN
   INSERT INTO sketch_internal.known_name SELECT r.id, place - 1, ARRAY[name]
   FROM unnest(present[1] || sketch_internal.column_names(to_regclass(sketch_internal.store(r, 'late'))))
          WITH ORDINALITY first(name, place)
-  WHERE NOT EXISTS (SELECT FROM sketch_internal.known_name k WHERE (rollup_id, k.place) = (r.id, 0)) ON CONFLICT DO NOTHING;
+  WHERE NOT EXISTS (SELECT FROM sketch_internal.known_name k
+  WHERE (rollup_id, k.place) = (r.id, 0)) ON CONFLICT DO NOTHING;
   -- To go back to a name undoes the renames since.
   UPDATE sketch_internal.known_name
   SET names = coalesce(names[:array_position(names, present[place + 1])], names || present[place + 1])
@@ -53,8 +54,12 @@ BEGIN
          CASE k.place WHEN 0 THEN sketch_internal.qualified_name(r.source) ELSE names[cardinality(names)] END
   FROM sketch_internal.known_name k, unnest(names) WITH ORDINALITY had(name, age)
   WHERE rollup_id = r.id AND k.place >= 0 AND CASE k.place
-    WHEN 0 THEN EXISTS (SELECT FROM pg_class WHERE oid = to_regclass(name) AND oid <> r.source
-                          AND relkind IN ('r', 'p', 'f', 'v', 'm'))
+    WHEN 0 THEN EXISTS (
+      SELECT FROM pg_class c WHERE oid = to_regclass(name) AND oid <> r.source AND relkind IN ('r', 'p', 'f', 'v', 'm')
+        -- A view of the source alone passes on what is written under the old name.
+        AND (relkind <> 'v' OR ARRAY[r.source::oid] <> ARRAY(
+          SELECT DISTINCT refobjid FROM pg_rewrite w JOIN pg_depend ON (classid, objid) = (w.tableoid, w.oid)
+          WHERE ev_class = c.oid AND refclassid = c.tableoid AND refobjid <> c.oid)))
     ELSE age < cardinality(names) AND name = ANY (sketch_internal.column_names(r.source)) END
   ORDER BY k.place, age DESC;
 END $$;

@@ -36,7 +36,8 @@ BEGIN
   IF sketch_internal.is_careful() THEN
     SELECT suspect + ranges * sketch_internal.noted(r) + coalesce(range_agg(sketch_internal.instant(at)), '{}')
     INTO suspect FROM sketch_internal.query_as(sketch_internal.owner_of(r.source), sketch_internal.bad_late_rows_sql(
-      r, ranges * sketch_internal.expired(r))) late(bad json), json_populate_recordset(NULL::sketch_internal.reject, bad);
+      r, ranges * sketch_internal.expired(r))) late(bad json), json_populate_recordset(NULL::sketch_internal.reject,
+        bad);
   END IF;
   RETURN suspect;
 END $$;

@@ -50,7 +50,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.level_rows(rollup text, level integer
 COMMENT ON FUNCTION sketch_internal.level_rows IS 'the rows of a level; the planner puts a RollupScan in its place';
 
 CREATE OR REPLACE FUNCTION sketch_store.range_rows(
-  rollup text, starts timestamptz, ends timestamptz, filter jsonb, snap boolean
+  rollup text, starts timestamptz, ends timestamptz, filter jsonb, snap boolean, columns text[] DEFAULT NULL
 ) RETURNS SETOF record STABLE SUPPORT sketch_internal.plan_scan
   LANGUAGE sketch_definer AS 'BEGIN PERFORM sketch_internal.refuse_call(); END';
 COMMENT ON FUNCTION sketch_store.range_rows IS

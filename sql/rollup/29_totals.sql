@@ -111,7 +111,8 @@ BEGIN
     RETURN;
   END IF;
   PERFORM sketch_internal.drop_totals(r, level, sketch_internal.ranges_sql('bucket', ranges));
-  buckets := ARRAY(SELECT starts FROM sketch_internal.buckets_in(r, level, ranges - sketch_internal.owed_times(r, level))
+  buckets := ARRAY(SELECT starts
+  FROM sketch_internal.buckets_in(r, level, ranges - sketch_internal.owed_times(r, level))
                    WHERE events >= sketch_internal.fewest_rows_to_total());
   PERFORM sketch_internal.add_totals(r, level, buckets) WHERE buckets <> '{}';
 END $$;

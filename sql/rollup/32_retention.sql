@@ -212,7 +212,8 @@ BEGIN
                      AND sketch_internal.has_lost_rows(f, missed * sketch_internal.expired(f))) THEN
       missed := '{}';
     END IF;
-    r := sketch_internal.move_horizon(r, sketch_internal.usable_horizon(r, greatest(before, purged)), may_block_writers);
+    r := sketch_internal.move_horizon(r, sketch_internal.usable_horizon(r, greatest(before, purged)),
+      may_block_writers);
     PERFORM sketch_internal.disown_times(r, missed) WHERE NOT isempty(missed);
   END LOOP;
   -- Each has rounded up in its own way. Were that taken for a purge, they would push each other on for ever.

@@ -60,4 +60,4 @@ COMMENT ON FUNCTION sketch_internal.is_restated IS
 CREATE OR REPLACE FUNCTION sketch_internal.doubt_deleted_rows(rollup_id integer) RETURNS void
   STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_doubt_deleted_rows';
 COMMENT ON FUNCTION sketch_internal.doubt_deleted_rows IS
-  'if this transaction has deleted expired rows, has the triggers refuse new ones, which they could not tell from those';
+  'if this transaction has deleted expired rows, has the triggers refuse new ones, which may be the same';

@@ -43,11 +43,13 @@ DECLARE
   view regclass := sketch_internal.store(r, 'late_rows');
   logged text[] := sketch_internal.column_names(sketch_internal.store(r, 'late')::regclass);
   moves integer[] := ARRAY(SELECT attnum FROM unnest(names) WITH ORDINALITY listed(name, place)
-                           LEFT JOIN pg_attribute ON (attrelid, attname) = (source, name::pg_catalog.name) ORDER BY place);
+                           LEFT JOIN pg_attribute ON (attrelid, attname) = (source, name::pg_catalog.name)
+                           ORDER BY place);
 BEGIN
   RETURN QUERY
   SELECT i.*, sketch_internal.formula(view, attnum, source, moves),
-         ARRAY(SELECT names[array_position(logged, first)] FROM unnest(sketch_internal.columns_read(view, attnum)) first),
+         ARRAY(SELECT names[array_position(logged, first)]
+         FROM unnest(sketch_internal.columns_read(view, attnum)) first),
          atttypid, attcollation
   FROM (SELECT 'dimension', number, 'd' || number, name, expression, NULL, NULL
         FROM sketch_internal.dimension WHERE rollup_id = r.id

@@ -47,7 +47,8 @@ BEGIN
     EXECUTE format('COMMENT ON %s %s IS %L', o.kind, o.identity, comment);
   END LOOP;
 END $$;
-COMMENT ON FUNCTION sketch_internal.seal_parts IS 'makes the new parts of a rollup private, and says whose each part is';
+COMMENT ON FUNCTION sketch_internal.seal_parts IS
+  'makes the new parts of a rollup private, and says whose each part is';
 
 CREATE OR REPLACE FUNCTION sketch_internal.hand_to_owner(r sketch_internal.rollup) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -64,3 +65,13 @@ BEGIN
   END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_internal.hand_to_owner IS 'gives every object of a rollup to the owner of its source';
+
+CREATE OR REPLACE FUNCTION sketch_internal.renew_totals_table(r sketch_internal.rollup) RETURNS void
+  LANGUAGE plpgsql SET client_min_messages = warning AS $$
+BEGIN
+  EXECUTE format('DROP TABLE IF EXISTS %s', sketch_internal.store(r, 'totals'));
+  DELETE FROM sketch_internal.owed_totals WHERE rollup_id = r.id;
+  DELETE FROM sketch_internal.damage WHERE rollup_id = r.id AND level IS NULL;
+  PERFORM sketch_internal.create_totals_table(r), sketch_internal.hand_to_owner(r);
+END $$;
+COMMENT ON FUNCTION sketch_internal.renew_totals_table IS 'starts the totals of a rollup anew, for refreshes to fill';

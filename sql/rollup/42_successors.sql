@@ -17,8 +17,9 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.free_name IS 'a qualified name for a new view, as near as can be to one wanted';
 
-CREATE OR REPLACE FUNCTION sketch_internal.grants_sql(acl aclitem[], owner oid, target text, column_name name DEFAULT NULL)
-  RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.grants_sql(
+  acl aclitem[], owner oid, target text, column_name name DEFAULT NULL
+) RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN (SELECT string_agg(format('GRANT %s%s ON %s TO %s%s;', privilege_type, ' (' || quote_ident(column_name) || ')',
                                    target, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,
@@ -60,7 +61,8 @@ BEGIN
             format_type(atttypid, atttypmod), ' COLLATE ' || nullif(attcollation, 0)::regcollation, attname
           ), ', ' ORDER BY attnum) FROM pg_attribute WHERE attrelid = view AND attnum > 0);
 END $$;
-COMMENT ON FUNCTION sketch_internal.as_before_sql IS 'a select list that gives some columns the form of those of a view';
+COMMENT ON FUNCTION sketch_internal.as_before_sql IS
+  'a select list that gives some columns the form of those of a view';
 
 CREATE OR REPLACE FUNCTION sketch_internal.drop_if_unused(kind text, identity text) RETURNS boolean
   LANGUAGE plpgsql AS $$
@@ -70,7 +72,8 @@ BEGIN
 EXCEPTION WHEN dependent_objects_still_exist THEN
   RETURN false;
 END $$;
-COMMENT ON FUNCTION sketch_internal.drop_if_unused IS 'drops an object unless another needs it, and says whether it has';
+COMMENT ON FUNCTION sketch_internal.drop_if_unused IS
+  'drops an object unless another needs it, and says whether it has';
 
 CREATE OR REPLACE FUNCTION sketch_internal.supersede(old regclass, columns text[], query text, maker oid)
   RETURNS boolean LANGUAGE plpgsql AS $$
@@ -113,7 +116,8 @@ BEGIN
                    UNION ALL SELECT FROM pg_attrdef WHERE adrelid = old) THEN
           RAISE;
         END IF;
-        IF sketch_internal.supersede(old, sketch_internal.column_names(old), v.query, sketch_internal.owner_of(old)) THEN
+        IF sketch_internal.supersede(old, sketch_internal.column_names(old), v.query,
+          sketch_internal.owner_of(old)) THEN
           PERFORM sketch_internal.set_query(old, format(
             'SELECT %s FROM %s', sketch_internal.as_before_sql(old, sketch_internal.column_names(old)), v.name));
         END IF;

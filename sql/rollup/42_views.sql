@@ -19,7 +19,11 @@ CREATE OR REPLACE FUNCTION sketch_internal.reading_sql(
 ) RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN CASE WHEN level IS NULL
-    THEN format('sketch_store.range_rows(%L, %s) live(%s)', r.name, arguments, sketch_internal.column_types_sql(r, true))
+    THEN format('sketch_store.range_rows(%L, %s, %L) live(%s)', r.name, arguments,
+      ARRAY(SELECT 'dimension ' || name FROM sketch_internal.dimension WHERE rollup_id = r.id ORDER BY number)
+      || ARRAY(SELECT kind || ' ' || name FROM sketch_internal.measure
+      WHERE rollup_id = r.id ORDER BY number = 0, number),
+      sketch_internal.column_types_sql(r, true))
     ELSE format('sketch_internal.level_rows(%L, %s, %L) live(%s, is_final boolean)', r.name, level, wants_sketches,
                 sketch_internal.column_types_sql(r, wants_sketches)) END;
 END $$;
@@ -57,7 +61,8 @@ BEGIN
   -- The owner may have renamed some. Those of 0.1.0 are known only by their places.
   present AS (
     SELECT attnum, attname::text COLLATE "default", col_description(view, attnum) AS comment,
-           CASE WHEN sketch_internal.columns_read(view, 1) IS NULL THEN (SELECT stored_as FROM shown WHERE place = attnum)
+           CASE WHEN sketch_internal.columns_read(view, 1) IS NULL THEN (SELECT stored_as FROM shown
+           WHERE place = attnum)
                 ELSE stored[attnum] END AS stored_as
     FROM pg_attribute, sketch_internal.stored_names(view, moves) stored WHERE attrelid = view AND attnum > 0)
   SELECT stored_as, coalesce(attname, name),
@@ -168,7 +173,8 @@ BEGIN
   END IF;
   EXECUTE format('REVOKE ALL ON FUNCTION %1$s FROM PUBLIC; COMMENT ON FUNCTION %1$s IS %2$L; %3$s', signature,
                  obj_description(earlier.oid, 'pg_proc'), sketch_internal.grants_sql(
-                   coalesce(earlier.proacl, acldefault('f', earlier.proowner)), earlier.proowner, 'FUNCTION ' || signature));
+                   coalesce(earlier.proacl, acldefault('f', earlier.proowner)), earlier.proowner,
+                     'FUNCTION ' || signature));
   PERFORM sketch_internal.move_views(dependents);
   IF sketch_internal.drop_if_unused('FUNCTION', earlier.oid::regprocedure::text) THEN
     PERFORM sketch_internal.drop_if_unused('VIEW', former_view::text);

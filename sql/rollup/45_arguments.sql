@@ -103,7 +103,8 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.set_retention IS
   'sets the retention of the levels that a JSON object names, and keeps the others for ever';
 
-CREATE OR REPLACE FUNCTION sketch_internal.checked_levels(widths interval[]) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.checked_levels(widths interval[]) RETURNS text[]
+  STABLE LANGUAGE plpgsql AS $$
 DECLARE
   names text[] := ARRAY(SELECT name FROM (SELECT DISTINCT sketch_internal.width_name(width) FROM unnest(widths) width
                                           WHERE width IS NOT NULL) named(name) ORDER BY name::interval, name DESC);
@@ -135,8 +136,9 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.require_source_owner IS 'refuses a table of which the caller can have no rollup';
 
-CREATE OR REPLACE FUNCTION sketch_internal.defined(r sketch_internal.rollup, d sketch_internal.definition, t pg_attribute)
-  RETURNS sketch_internal.rollup STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.defined(
+  r sketch_internal.rollup, d sketch_internal.definition, t pg_attribute
+) RETURNS sketch_internal.rollup STABLE LANGUAGE plpgsql AS $$
 BEGIN
   IF jsonb_typeof(d.expressions) <> 'object' THEN
     RAISE invalid_parameter_value USING MESSAGE = format('expressions must be a JSON object, not %s', d.expressions),
@@ -237,9 +239,11 @@ CREATE OR REPLACE FUNCTION sketch_internal.enter_inputs(r sketch_internal.rollup
 BEGIN
   DELETE FROM sketch_internal.dimension WHERE rollup_id = r.id;
   DELETE FROM sketch_internal.measure WHERE rollup_id = r.id;
-  INSERT INTO sketch_internal.dimension SELECT r.id, number, name, expression FROM unnest(inputs) WHERE stored_as ^@ 'd';
+  INSERT INTO sketch_internal.dimension SELECT r.id, number, name, expression FROM unnest(inputs)
+  WHERE stored_as ^@ 'd';
   INSERT INTO sketch_internal.measure SELECT r.id, 0, 'events', 'count', NULL, NULL, NULL
-  UNION ALL SELECT r.id, number, name, kind, expression, parameter, parsed_by FROM unnest(inputs) WHERE stored_as ^@ 'm';
+  UNION ALL SELECT r.id, number, name, kind, expression, parameter, parsed_by FROM unnest(inputs)
+  WHERE stored_as ^@ 'm';
 END $$;
 COMMENT ON FUNCTION sketch_internal.enter_inputs IS 'replaces the dimensions and measures of a rollup in the catalog';
 

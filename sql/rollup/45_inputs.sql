@@ -28,7 +28,8 @@ BEGIN
       THEN modifier < 0 OR was_modifier BETWEEN 0 AND modifier
     ELSE (was, was_modifier) = (becomes, modifier) END) IS TRUE;
 END $$;
-COMMENT ON FUNCTION sketch_internal.widens IS 'whether one type holds every value of another as it is, in the same class';
+COMMENT ON FUNCTION sketch_internal.widens IS
+  'whether one type holds every value of another as it is, in the same class';
 
 CREATE OR REPLACE FUNCTION sketch_internal.is_stored_as_given(kind text) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN
@@ -144,7 +145,8 @@ BEGIN
         (3, format('moving_%s TO %s', (was).stored_as, (becomes).stored_as))) steps(step, renaming)
       WHERE (was).stored_as <> (becomes).stored_as AND 'replaced' <> ALL (effects)
       UNION ALL SELECT 4, 'ADD ' || CASE WHEN sketch_internal.is_stored_as_given((becomes).kind)
-        THEN sketch_internal.column_sql(a) ELSE attname || ' ' || (sketch_internal.kind_named((becomes).kind)).stored_type END
+        THEN sketch_internal.column_sql(a)
+          ELSE attname || ' ' || (sketch_internal.kind_named((becomes).kind)).stored_type END
       FROM pg_attribute a WHERE effects && '{added,replaced}' AND attrelid = sketch_internal.store(r, 'rows')::regclass
         AND attname = (becomes).stored_as) actions(step, action)
     ORDER BY step, (becomes).number
@@ -158,13 +160,15 @@ CREATE OR REPLACE FUNCTION sketch_internal.unbind(r sketch_internal.rollup) RETU
 BEGIN
   EXECUTE format('DROP VIEW %1$srows, %1$stimes, %1$scolumns', sketch_internal.store(r, ''));
 END $$;
-COMMENT ON FUNCTION sketch_internal.unbind IS 'drops the views that hold on to the source; late_rows keeps the formulas';
+COMMENT ON FUNCTION sketch_internal.unbind IS
+  'drops the views that hold on to the source; late_rows keeps the formulas';
 
 CREATE OR REPLACE FUNCTION sketch_internal.is_unbound(r sketch_internal.rollup) RETURNS boolean
   STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN to_regclass(sketch_internal.store(r, 'late_rows')) IS NOT NULL AND NOT EXISTS (
-    SELECT FROM unnest('{rows,times,columns}'::text[]) part WHERE to_regclass(sketch_internal.store(r, part)) IS NOT NULL);
+    SELECT FROM unnest('{rows,times,columns}'::text[]) part
+    WHERE to_regclass(sketch_internal.store(r, part)) IS NOT NULL);
 END $$;
 COMMENT ON FUNCTION sketch_internal.is_unbound IS 'whether those views are yet to be made again';
 
@@ -211,7 +215,8 @@ BEGIN
   -- Every note becomes one for all tenants, in the buckets that the triggers will now note.
   PERFORM sketch_internal.execute_as(owner, format($sql$
     WITH ranges AS (DELETE FROM ONLY %1$snotes RETURNING *)
-    INSERT INTO %1$snotes SELECT DISTINCT %2$s, CASE WHEN ends = %3$s THEN ends ELSE sketch.bucket_end(ends, %4$L, %5$L) END,
+    INSERT INTO %1$snotes SELECT DISTINCT %2$s, CASE WHEN ends = %3$s
+      THEN ends ELSE sketch.bucket_end(ends, %4$L, %5$L) END,
                                  is_change
     FROM (TABLE ranges UNION SELECT starts, ends, is_change FROM %1$stenant_notes) notes $sql$,
     sketch_internal.store(r, ''), sketch_internal.bucket_sql(r, 'starts', width),

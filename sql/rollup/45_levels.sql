@@ -55,16 +55,6 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.move_level IS 'gives a level a number that is free, or with NULL drops it';
 
-CREATE OR REPLACE FUNCTION sketch_internal.renew_totals_table(r sketch_internal.rollup) RETURNS void
-  LANGUAGE plpgsql SET client_min_messages = warning AS $$
-BEGIN
-  EXECUTE format('DROP TABLE IF EXISTS %s', sketch_internal.store(r, 'totals'));
-  DELETE FROM sketch_internal.owed_totals WHERE rollup_id = r.id;
-  DELETE FROM sketch_internal.damage WHERE rollup_id = r.id AND level IS NULL;
-  PERFORM sketch_internal.create_totals_table(r), sketch_internal.hand_to_owner(r);
-END $$;
-COMMENT ON FUNCTION sketch_internal.renew_totals_table IS 'starts the totals of a rollup anew, for refreshes to fill';
-
 CREATE OR REPLACE FUNCTION sketch_internal.outlasts_calendar(
   r sketch_internal.rollup, l sketch_internal.level, calendar text
 ) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
@@ -128,7 +118,8 @@ BEGIN
     WHILE sketch_internal.make_owed_batch(r, l.number, 2000000) LOOP
     END LOOP;
   END LOOP;
-  FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND number = ANY (emptied) AND NOT drop_history LOOP
+  FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND number = ANY (emptied) AND NOT drop_history
+  LOOP
     PERFORM sketch_internal.refuse_loss(r, format('its buckets of %s', l.name), CASE WHEN l.number = ANY (leaving)
                                           THEN 'List each level that is to stay.' END)
     WHERE NOT sketch_internal.counted_times(r, l, sketch_internal.expired(r)) * sketch_internal.expired(r) <@ (
@@ -151,10 +142,12 @@ BEGIN
   IF later.horizon > r.horizon THEN
     INSERT INTO sketch_internal.expiry VALUES (r.id, r.horizon) ON CONFLICT DO NOTHING;
     r := sketch_internal.move_horizon(r, later.horizon, true);
-    RAISE NOTICE 'the horizon of rollup "%" moves on to %, where a bucket of its finest level starts', r.name, r.horizon;
+    RAISE NOTICE 'the horizon of rollup "%" moves on to %, where a bucket of its finest level starts', r.name,
+      r.horizon;
   END IF;
 
-  FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND number = ANY (emptied) ORDER BY number DESC LOOP
+  FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id AND number = ANY (emptied) ORDER BY number DESC
+  LOOP
     PERFORM sketch_internal.move_level(r, l.number, NULL);
     PERFORM sketch_internal.move_level(r, n, n - 1) FROM unnest(sketch_internal.levels_dividing(r, NULL)) n
     WHERE n > l.number;

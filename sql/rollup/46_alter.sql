@@ -30,7 +30,7 @@ BEGIN
   PERFORM sketch_internal.refuse_loss(r, format('its %s "%s"', CASE (was).kind WHEN 'dimension' THEN 'dimension'
                                                                ELSE (was).kind || ' column' END, (was).name),
     CASE WHEN effects = '{dropped}' THEN 'Each list replaces the one before, so list all that are to stay.'
-         ELSE 'What is stored does not fit its new type, collation, size or key. Add the new one under another name.' END)
+         ELSE 'What is stored does not fit its new type, collation, size or key. Give the new one another name.' END)
   FROM unnest(changes) WHERE effects && '{dropped,replaced}' AND (was).kind <> 'predicate';
 END $$;
 COMMENT ON FUNCTION sketch_internal.require_kept_columns IS 'refuses changes after which a column has no history';
@@ -50,7 +50,8 @@ BEGIN
     SELECT DISTINCT ON (role) role, (was).name, role IN (SELECT role FROM sketch_internal.readers(r)) AS is_in_force
     FROM sketch_internal.reader g, unnest(changes)
     WHERE rollup_id = r.id AND effects && '{dropped,replaced,redefined}' AND CASE (was).kind
-      WHEN 'dimension' THEN (was).number = ANY (sketch_internal.dimension_numbers(r, ARRAY(SELECT jsonb_object_keys(filter))))
+      WHEN 'dimension' THEN (was).number = ANY (sketch_internal.dimension_numbers(r,
+        ARRAY(SELECT jsonb_object_keys(filter))))
       ELSE (was).number = ANY (sized_by) END
   LOOP
     IF needing.is_in_force AND NOT cascade THEN
@@ -65,7 +66,8 @@ BEGIN
     RAISE NOTICE 'role % can no longer read rollup "%"', needing.role, r.name;
   END LOOP;
 END $$;
-COMMENT ON FUNCTION sketch_internal.release_columns IS 'refuses, or drops, the views and grants that need what is to go';
+COMMENT ON FUNCTION sketch_internal.release_columns IS
+  'refuses, or drops, the views and grants that need what is to go';
 
 CREATE OR REPLACE FUNCTION sketch_internal.forget_columns(r sketch_internal.rollup, changes sketch_internal.change[])
   RETURNS void LANGUAGE plpgsql AS $$
@@ -156,7 +158,8 @@ BEGIN
     FROM unnest(changes) WHERE (becomes).kind = 'dimension' AND (was).number > 1;
   END IF;
   PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format(
-    'UPDATE %s SET overflow = %s WHERE overflow IS NOT NULL', holder, CASE WHEN is_lost OR NOT are_labels_left THEN 'NULL'
+    'UPDATE %s SET overflow = %s WHERE overflow IS NOT NULL', holder, CASE WHEN is_lost OR NOT are_labels_left
+      THEN 'NULL'
       ELSE format('coalesce(substr(%L::jsonb ->> (''d'' || overflow), 2)::integer, 2)',
                   sketch_internal.column_moves(changes)) END))
   FROM sketch_internal.column_holders(r, 'count') holder;

@@ -6,7 +6,8 @@ CREATE OR REPLACE FUNCTION sketch_internal.hold_for_retype(r sketch_internal.rol
 DECLARE
   own_timeout text := current_setting('lock_timeout');
   deadline timestamptz := clock_timestamp() + nullif(own_timeout, '0')::interval;
-  brief integer := (SELECT greatest(1, least(500, setting::integer / 3)) FROM pg_settings WHERE name = 'deadlock_timeout');
+  brief integer := (SELECT greatest(1, least(500, setting::integer / 3)) FROM pg_settings
+  WHERE name = 'deadlock_timeout');
   sources oid[] := sketch_internal.members(r);
   ours oid[] := ARRAY(SELECT identity::regclass FROM sketch_internal.objects(r) WHERE kind <> 'FUNCTION');
   holder record;
@@ -67,7 +68,8 @@ BEGIN
     cause := CASE
       WHEN NOT only_casts THEN 'USING may change its values'
       WHEN NOT sketch_internal.widens(a.atttypid, a.atttypmod, type, modifier)
-        THEN format('%s does not hold every %s as it is', format_type(type, modifier), format_type(a.atttypid, a.atttypmod))
+        THEN format('%s does not hold every %s as it is', format_type(type, modifier), format_type(a.atttypid,
+          a.atttypmod))
       WHEN a.attcollation <> collated_by THEN 'its collation would change'
       WHEN column_name = (sketch_internal.logged_names(r))[1] AND type = 'numeric'::regtype THEN 'it holds the time'
       ELSE (SELECT format('that may change the values of %s', CASE kind WHEN 'predicate' THEN 'its predicate'
@@ -77,8 +79,9 @@ BEGIN
               type = 'numeric'::regtype AND (modifier & 2047) <> (a.atttypmod & 2047)) LIMIT 1) END;
     IF cause IS NOT NULL THEN
       RAISE feature_not_supported USING
-        MESSAGE = format('cannot change the type of column "%s", which rollup "%s" counts: %s', column_name, r.name, cause),
-        DETAIL = 'A counted column can only be widened: to a larger integer, a longer varchar, text or a wider numeric.',
+        MESSAGE = format('cannot change the type of column "%s", which rollup "%s" counts: %s', column_name, r.name,
+          cause),
+        DETAIL = 'It can only be widened: to a larger integer, a longer varchar, text or a wider numeric.',
         HINT = format('Add a column of the new type, fill it, and have the rollup read that instead with '
                       'sketch.alter_rollup(%L, expressions => ...). Then drop the old column.', r.name);
     END IF;
@@ -97,7 +100,8 @@ DECLARE
   logged text[] := sketch_internal.logged_names(r);
   inputs sketch_internal.input[] := ARRAY(SELECT sketch_internal.inputs(r, r.source, logged));
   fronts sketch_internal.front[] := ARRAY(SELECT sketch_internal.fronts(r));
-  dropped text := (SELECT min(name) FROM unnest(logged) name WHERE name <> ALL (sketch_internal.column_names(r.source)));
+  dropped text := (SELECT min(name) FROM unnest(logged) name
+  WHERE name <> ALL (sketch_internal.column_names(r.source)));
   changes sketch_internal.change[];
   grants text;
 BEGIN

@@ -229,7 +229,8 @@ BEGIN
                WHERE k.rollup_id = r.id AND (k.kind = 'count' OR (k.kind, k.name) = (c.kind, c.name))) seams(seam)
             ) stretches(times),
     unnest(times - holes
-           - sketch_internal.buckets_around(sketch_internal.missing_times(r, c.kind, c.name), l.width, r.time_zone)) part
+           - sketch_internal.buckets_around(sketch_internal.missing_times(r, c.kind, c.name), l.width,
+             r.time_zone)) part
   ORDER BY r.id, l.number, c.kind <> 'dimension', c.number = 0, c.number, part;
 END $$;
 COMMENT ON FUNCTION sketch_internal.coverage_status IS 'the rows of sketch.coverage';

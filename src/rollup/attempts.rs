@@ -75,7 +75,7 @@ fn is_overtaken(rollups: &[i32], by_own: bool) -> bool {
 fn refuse_overtaken() -> ! {
     raise_with(
         ERRCODE_T_R_SERIALIZATION_FAILURE,
-        "could not read a rollup, because its source was rewritten, truncated or otherwise changed in the meantime",
+        "could not read a rollup, because it or its source was altered, rewritten or truncated in the meantime",
         "Run the transaction again.",
     )
 }
@@ -294,6 +294,13 @@ pub fn read<T>(kept: &mut Option<Kept>, mut work: impl FnMut() -> sketch_core::R
 /// Has the running call repeated under a new snapshot if a barrier overtakes it.
 pub fn watch(rollup: i32) {
     ATTEMPT.with_borrow_mut(|attempt| attempt.watched.push(rollup));
+}
+
+/// Refuses at once a snapshot that cannot be replaced, and whose catalog may not match the rollup's tables.
+pub fn require_current(rollup: i32) {
+    if !snapshot::is_per_statement() && is_overtaken(&[rollup], false) {
+        refuse_overtaken();
+    }
 }
 
 /// Has the running call repeated if a row may have made it fail, and tells whether it has been.

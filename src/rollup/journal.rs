@@ -185,6 +185,14 @@ impl Journal {
         self.blind_since.get_or_insert_with(subtransaction);
     }
 
+    fn start_over(&mut self, is_blind: bool) {
+        let earlier = Box::new(std::mem::take(self));
+        if is_blind || earlier.is_blind() {
+            self.lose_sight();
+        }
+        self.earlier = Some((subtransaction(), earlier));
+    }
+
     pub fn is_blind(&self) -> bool {
         self.blind_since.is_some()
     }
@@ -242,9 +250,10 @@ sql_function! {
     fn doubt_deleted_rows(_, rollup: i32) {
         with(rollup, |journal| {
             if !journal.deleted.is_empty() {
-                journal.lose_sight();
+                journal.start_over(true);
             }
         });
+        note_refresh();
         Ok(Some(pg_sys::Datum::null()))
     }
 
@@ -252,12 +261,8 @@ sql_function! {
         with(rollup, |journal| {
             let touched = journal.deleted_times.filter(|&(first, last)| last >= starts && first < ends);
             let Some((first, last)) = touched else { return };
-            let earlier = Box::new(std::mem::take(journal));
             // If the range cuts them, some have lost their counts and some have not.
-            if earlier.is_blind() || first < starts || last >= ends {
-                journal.lose_sight();
-            }
-            journal.earlier = Some((subtransaction(), earlier));
+            journal.start_over(first < starts || last >= ends);
         });
         note_refresh();
         Ok(Some(pg_sys::Datum::null()))

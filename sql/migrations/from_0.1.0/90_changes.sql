@@ -65,6 +65,7 @@ SELECT sketch_internal.add_arguments('sketch.alter_rollup'::regproc, $$
 
 DROP FUNCTION sketch_internal.add_levels, sketch_internal.check_names, sketch_internal.column_comments,
   sketch_internal.comparison, sketch_internal.move_horizon, sketch_internal.create_input_view,
-  sketch_internal.create_inputs, sketch_internal.input_sql, sketch_internal.inputs, sketch_internal.install_rollup,
-  sketch_internal.require_immutable, sketch_internal.resolve_inputs, sketch_internal.seam,
+  sketch_internal.create_inputs, sketch_internal.inputs, sketch_internal.install_rollup,
+  sketch_internal.require_immutable, sketch_internal.rebuild_without, sketch_internal.resolve_inputs,
+    sketch_internal.seam,
   sketch_internal.usable_horizon;

@@ -28,8 +28,19 @@ const ENOUGH_ROWS: usize = 50_000;
 
 /// The arguments of the call that the node stands for.
 pub enum Call {
-    Level { level: usize, wants_sketches: bool },
-    Between { starts: Option<i64>, ends: Option<i64>, filter: Option<Json>, snap: bool },
+    Level {
+        level: usize,
+        wants_sketches: bool,
+    },
+    Between {
+        starts: Option<i64>,
+        ends: Option<i64>,
+        filter: Option<Json>,
+        snap: bool,
+        /// The kind and name of each column after the first. A call of a function locks nothing, so the rollup may have
+        /// changed since it was planned.
+        columns: Option<Vec<Option<String>>>,
+    },
 }
 
 pub struct Request {
@@ -89,9 +100,20 @@ impl Request {
             .map(|it| if is_stored { Column::Stored(it.number) } else { Column::Number(it.number) });
         let all = [Column::Bucket].into_iter().chain((1..=rollup.dimensions.len()).map(Column::Dimension));
         let all: Vec<_> = all.chain(measures).chain([Column::IsFinal]).collect();
+        let identity = |column: &Column| match *column {
+            Column::Dimension(it) => Some(format!("dimension {}", rollup.dimension(it).name)),
+            Column::Stored(it) => Some(format!("{} {}", rollup.measure(it).kind, rollup.measure(it).name)),
+            _ => None,
+        };
+        let at = |place: usize| match &self.call {
+            Call::Between { columns: Some(columns), .. } if place > 1 => {
+                all.iter().find(|column| Some(&identity(column)) == columns.get(place - 2))
+            }
+            _ => all.get(place - 1),
+        };
         // Conditions on these are run, or passed on, before any row shows its types.
         let column = |(&place, &of_type): (&usize, &Oid)| {
-            all.get(place - 1).copied().filter(|column| match *column {
+            at(place).copied().filter(|column| match *column {
                 Column::Bucket => of_type == pg_sys::TIMESTAMPTZOID,
                 Column::Dimension(number) => of_type.to_u32() == rollup.dimension(number).value.id,
                 _ => true,
@@ -102,7 +124,7 @@ impl Request {
                 ERRCODE_DATATYPE_MISMATCH,
                 format!("rollup \"{}\" does not have the columns of this view", self.rollup),
             )
-            .hint("Read it through its own views.")
+            .hint("Read it through its own views. If it has just been altered, run the query again.")
             .raise()
         })
     }
@@ -142,7 +164,7 @@ impl Request {
 
         let level = match self.call {
             Call::Level { level, .. } => level,
-            Call::Between { starts, ends, filter, snap } => {
+            Call::Between { starts, ends, filter, snap, .. } => {
                 let times = definition.enter(|| Times::from(asked_range(starts, ends)));
                 question.times = if snap { rollup.snapped(&Question { times, ..Question::default() }) } else { times };
                 question.conditions.extend(definition.checked_filter(filter));

@@ -166,6 +166,7 @@ impl Inputs {
                     ends: given[2].map(|it| Value::of(it)),
                     filter: given[3].map(|it| Value::of(it)),
                     snap: flag(4),
+                    columns: given[5].map(|it| Value::of(it)),
                 },
             };
             Request {

@@ -122,6 +122,7 @@ impl Reading {
         attempts::watch(definition.rollup.id);
         // Whoever changes the rollup's tables locks this one first, and so never waits for a read that waits for it.
         drop(Relation::open(definition.part("grants"), pg_sys::AccessShareLock));
+        attempts::require_current(definition.rollup.id);
         let grant = definition.callers_grant();
         if wants_sketches && grant.as_ref().is_some_and(|grant| !grant.sketches) {
             refuse(
