@@ -120,6 +120,13 @@ def test_the_groups_that_are_left_are_made_of_the_stored_ones(db, keys):
     assert indexes == bool(keys)
 
 
+def test_a_column_that_has_no_history_goes_freely(db):
+    aged(db)
+    alter(db, dimensions="{tenant,region,note}", max_columns="{amount}")
+    alter(db, dimensions="{tenant,region}", max_columns="{}")
+    throughout(db, lambda: check(db, truth="history"))
+
+
 def test_a_first_dimension_for_a_rollup_that_had_none(db):
     aged(db, dimensions="{}")
     alter(db, dimensions="{tenant}")

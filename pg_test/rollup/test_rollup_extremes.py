@@ -130,7 +130,8 @@ def test_each_type_keeps_its_own_order(db, icu):
         for hour, value in enumerate([None, *values]):
             db.run(f"INSERT INTO t{number} VALUES ('2024-01-01 {hour}:00+00', %s)", [value])
         db.run(
-            f"SELECT sketch.create_rollup('r{number}', 't{number}', 'at', min_columns => '{{x}}', max_columns => '{{x}}')"
+            f"SELECT sketch.create_rollup('r{number}', 't{number}', 'at',"
+            " min_columns => '{x}', max_columns => '{x}')"
         )
         for _ in range(2):
             for relation in [f"r{number}_1_day", f"r{number}_between()"]:

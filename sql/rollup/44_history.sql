@@ -19,7 +19,8 @@ CREATE OR REPLACE FUNCTION sketch_internal.refusal_to_drop(r sketch_internal.rol
 BEGIN
   message := format('cannot drop rollup "%s" along with other objects, because its counts from before %s '
                     'could not be built again', r.name, r.horizon);
-  hint := format('To lose them, first call sketch.drop_rollup(%L).', r.name);
+  hint := format('To keep them, first have the rollup do without that column or table: see sketch.alter_rollup. '
+                 'To lose them, first call sketch.drop_rollup(%L).', r.name);
 END $$;
 COMMENT ON FUNCTION sketch_internal.refusal_to_drop IS 'the error for a drop that cascades to history';
 

@@ -31,7 +31,9 @@ BEGIN
                                                                ELSE (was).kind || ' column' END, (was).name),
     CASE WHEN effects = '{dropped}' THEN 'Each list replaces the one before, so list all that are to stay.'
          ELSE 'What is stored does not fit its new type, collation, size or key. Give the new one another name.' END)
-  FROM unnest(changes) WHERE effects && '{dropped,replaced}' AND (was).kind <> 'predicate';
+  FROM unnest(changes) WHERE effects && '{dropped,replaced}' AND (was).kind <> 'predicate'
+    AND NOT sketch_internal.times_with_counts(r, sketch_internal.expired(r)) * sketch_internal.expired(r)
+            <@ sketch_internal.missing_times(r, (was).kind, (was).name);
 END $$;
 COMMENT ON FUNCTION sketch_internal.require_kept_columns IS 'refuses changes after which a column has no history';
 
