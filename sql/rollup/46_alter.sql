@@ -93,8 +93,6 @@ BEGIN
     SELECT jsonb_object_agg(coalesce(moves ->> name, name), value) FROM jsonb_each(key) stored(name, value)
     WHERE moves -> name IS DISTINCT FROM 'null')
   WHERE rollup_id = r.id;
-  DELETE FROM sketch_internal.coverage c USING unnest(changes)
-  WHERE (c.rollup_id, c.kind, c.name) = (r.id, (was).kind, (was).name) AND effects && '{dropped,replaced}';
 END $$;
 COMMENT ON FUNCTION sketch_internal.forget_columns IS 'takes the columns that are to go out of the records of a rollup';
 
@@ -228,8 +226,10 @@ BEGIN
           sketch_internal.hold_source(later.source, 'SHARE ROW EXCLUSIVE');
   PERFORM sketch_internal.add_late_rows(r) WHERE r.horizon > '-infinity';
   PERFORM sketch_internal.follow_overflows(r, changes, drop_history) WHERE are_dimensions_changed;
+  PERFORM sketch_internal.require_kept_columns(r, changes) WHERE NOT drop_history;
+  DELETE FROM sketch_internal.coverage c USING unnest(changes)
+  WHERE (c.rollup_id, c.kind, c.name) = (r.id, (was).kind, (was).name) AND effects && '{dropped,replaced}';
   IF sketch_internal.holds_history(r) THEN
-    PERFORM sketch_internal.require_kept_columns(r, changes) WHERE NOT drop_history;
     PERFORM sketch_internal.mark_coverage(r, (becomes).kind, (becomes).name,
       CASE WHEN effects && '{added,replaced}' THEN sketch_internal.expired(r) ELSE '{}' END,
       CASE WHEN 'redefined' = ANY (effects) THEN r.horizon END)
