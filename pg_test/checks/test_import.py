@@ -126,6 +126,8 @@ def test_what_does_not_fit_is_refused_whole(db):
         ("22023", "events is null", replaced(events=last.format("events", "NULL"))),
         ("22023", "sketch is null", replaced(user_id=last.format("user_id", "NULL"))),
         ("22023", "max_groups", replaced(tenant="1", region="concat(tenant, ' ', region)")),
+        ("22P02", '"1.5"', replaced(tenant=last.format("tenant", "1.5"))),
+        ("22P02", '"2.5"', replaced(events=last.format("events * 1.0", "2.5"))),
         ("42703", '"events"', replaced(events=None)),
         ("42703", '"amount"', replaced(amount=None)),
         ("42804", "of type text", replaced(bucket="bucket::text")),

@@ -209,8 +209,8 @@ def test_or_replace_can_run_twice(db):
     create_rollup(db, dimensions="{tenant,region,note}", or_replace=True)
     assert status(db, "pending_notes") == 0
     with pytest.raises(Exception, match="drop_history"):
-        create_rollup(db, or_replace=True)
-    create_rollup(db, or_replace=True, drop_history=True)
+        create_rollup(db, dimensions="{tenant}", or_replace=True)
+    create_rollup(db, or_replace=True)
     check(db, truth="history")
     create_rollup(db, name="other", time_column="moment", or_replace=True)
 
@@ -357,3 +357,73 @@ def test_a_damaged_sketch_holds_up_only_its_own_bucket(db):
 def test_a_bad_change_changes_nothing(db, sqlstate, change):
     aged(db).fails(sqlstate, alter_sql(**change))
     check(db, truth="history", units=["day"])
+
+
+def test_a_lower_limit_on_groups_does_not_collapse_history(db):
+    aged(db).fails("55000", alter_sql(max_groups=1), says="too many for one tenant")
+    alter(db, max_groups=50)
+    alter(db, max_groups=1, drop_history=True)
+    db.fails("55000", alter_sql(log2m=12), says="too many for one tenant")
+
+
+FAILING = "100 / (user_id - 7)"
+
+
+@pytest.mark.parametrize(
+    ("made", "change"),
+    [
+        ({"sum_columns": "{share}", "expressions": {"share": FAILING}}, {"sum_columns": "{}", "expressions": {}}),
+        ({"predicate": f"coalesce({FAILING}, 0) < 999"}, {"predicate": ""}),
+    ],
+)
+def test_left_out_rows_count_once_the_last_expression_is_gone(db, made, change):
+    ready(db, **made).run(f"SELECT sketch.expire('visits', '{HORIZON}')")
+    assert db.value(f"SELECT count(DISTINCT time < '{HORIZON}') FROM sketch.rejects") == 2
+    alter(db, **change, drop_history=True)
+    db.run(f"DELETE FROM events WHERE at < '{HORIZON}'")
+    for _ in range(2):
+        assert total_events(db) == 2000
+        refresh(db)
+    assert_sound(db)
+
+
+def test_dismissed_rows_stay_out_only_behind_the_horizon(db):
+    ready(db, sum_columns="{share}", expressions={"share": FAILING})
+    db.run(f"SELECT sketch.dismiss_rejects('visits'), sketch.expire('visits', '{HORIZON}')")
+    alter(db, sum_columns="{}", expressions={}, drop_history=True)
+    left_out = db.value(f"SELECT count(*) FROM events WHERE user_id = 7 AND at < '{HORIZON}'")
+    for _ in range(2):
+        assert total_events(db) == 2000 - left_out
+        refresh(db)
+    assert_sound(db)
+
+
+def test_a_row_that_an_earlier_predicate_counted_is_as_frozen_as_any(db):
+    ready(db).run(f"SELECT sketch.expire('visits', '{HORIZON}')")
+    alter(db, predicate="tenant = 1", dimensions="{tenant,region,note}")
+    others = f"WHERE tenant = 2 AND at < '{HORIZON}'"
+    db.fails("55000", f"UPDATE events SET user_id = -6 {others}")
+    db.fails("55000", f"UPDATE events SET at = '2024-04-20' {others}")
+    db.run(f"UPDATE events SET note = 'filled' {others}")
+    assert db.rows("TABLE sketch.late_changes") == []
+
+
+def test_erasure_takes_no_one_elses_groups_from_before_a_seam(db):
+    aged(db)
+    alter(db, expressions={"tenant": "tenant + 1"})
+    assert db.value("SELECT is_complete FROM sketch.erase('visits', 'tenant', 2)") is False
+    for view in ["visits_1_hour", "visits_1_day", "visits_1_month"]:
+        assert_same(
+            db,
+            f"SELECT sum(events) FROM {view} WHERE tenant = 2",
+            f"SELECT count(*) FROM history WHERE tenant = 2 AND at < '{HORIZON}'",
+        )
+    assert_sound(db)
+
+
+def test_what_a_failed_expiry_has_logged_does_not_stand_in_the_way(db):
+    ready(db).run(f"BEGIN; SELECT sketch.expire('visits', '{HORIZON}')")
+    db.connect().run("INSERT INTO events VALUES ('2024-03-02', 1, 'eu', 5001, 1)")
+    db.run("ROLLBACK")
+    alter(db, sum_columns="{}")
+    assert total_events(db) == 2001

@@ -141,3 +141,32 @@ def test_an_ordinary_owner_can_make_every_change_and_no_one_else_any(db):
         AND (relowner <> '{owner}'::regrole OR relkind = 'r' AND (NOT relrowsecurity OR relacl[2] IS NOT NULL))""")
         == []
     )
+
+
+def test_a_new_dimension_does_not_take_over_the_filter_of_a_grant(db):
+    role = new_role(db, "reader")
+    aged(db).run(f"""SELECT sketch.grant_reader('visits', '{role}', '{{"Tenant": 1}}')""")
+    db.run('ALTER TABLE events ADD "Tenant" int DEFAULT 1')
+    change = alter_sql(dimensions="{tenant,region,Tenant}")
+    db.fails("2BP01", change, says=f"grant of role {role}")
+
+
+def test_a_column_of_another_type_is_as_good_as_dropped(db):
+    aged(db).run("""
+        CREATE MATERIALIZED VIEW by_tenant AS SELECT tenant, sum(events) FROM visits_1_day GROUP BY 1;
+        CREATE MATERIALIZED VIEW total AS SELECT sum(events) FROM visits_1_day""")
+    change = {"expressions": {"tenant": "md5(tenant::text)::uuid"}, "drop_history": True}
+    db.fails("2BP01", alter_sql(**change), says="by_tenant")
+    alter(db, **change, cascade=True)
+    db.run("REFRESH MATERIALIZED VIEW total")
+    assert db.value("TABLE total") == 2000
+
+
+def test_only_new_views_need_a_right_on_the_schema(db):
+    owner = new_role(db, "owner")
+    aged(db, levels="{1 hour}").run(f"ALTER TABLE events OWNER TO {owner}")
+    db.run(f"REVOKE CREATE ON SCHEMA public FROM {owner}")
+    session = db.connect(owner)
+    session.run("ALTER TABLE events ALTER tenant TYPE bigint")
+    alter(session, lateness="1 hour", max_columns="{amount}")
+    session.fails("42501", alter_sql(levels="{1 hour,1 day}"), says="in schema public")

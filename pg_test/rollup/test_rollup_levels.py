@@ -56,8 +56,28 @@ def test_to_drop_the_finest_level_moves_the_horizon_to_the_next(db):
     alter(db, levels="{1 day,1 week}", drop_history=True)
     write(db, "('2024-04-03 10:00', 1, 'eu', 5003, 1), ('2024-04-20 11:00', 2, 'us', 5004, 1)")
     throughout(db, lambda: check(db, truth="history", units=["day", "week"]))
-    assert db.value("SELECT horizon::text FROM sketch_internal.rollup") == "2024-04-04 00:00:00+00"
-    assert str(status(db, "horizon")).startswith("2024-04-03 05:00")
+    assert str(status(db, "horizon")).startswith("2024-04-04 00:00")
+
+
+def test_the_horizon_moves_only_if_asked_and_never_into_the_future(db):
+    ready(db, levels="{1 hour}").run("SELECT sketch.expire('visits', '2024-01-10')")
+    db.fails("55000", alter_sql(levels="{1 month}"), says="would move the horizon")
+    db.run("SELECT sketch.expire('visits', now())")
+    db.fails("55000", alter_sql(levels="{1 year}", drop_history=True), says="would move the horizon")
+
+
+def test_a_level_that_retention_will_thin_out_does_not_stand_in_for_another(db):
+    aged(db, levels="{1 hour,1 day}")
+    db.fails("55000", alter_sql(levels="{1 hour}", retention={"1 hour": "2 days"}), says="buckets of 1 day")
+
+
+def test_a_running_refresh_keeps_what_a_new_level_is_to_be_made_of(db):
+    aged(db, levels="{1 hour,1 day}")
+    alter(db, levels="{1 hour,1 day,1 month}", retention={"1 hour": "2 days", "1 day": "7 days"})
+    db.run("SELECT sketch_store.refresh_step('visits', '2024-04-10 00:30+00', 1000000, now())")
+    refresh(db)
+    check_view(db, "month", KEYS, usual())
+    assert db.value("SELECT count(*) FROM sketch.buckets WHERE level = '1 day' AND bucket < '2024-04-01'") == 0
 
 
 def test_whole_hours_make_the_days_of_another_zone(db):

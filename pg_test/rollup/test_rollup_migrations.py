@@ -3,6 +3,7 @@
 import pytest
 
 from change_support import HORIZON, aged, alter, alter_sql, assert_sound, columns_of, coverage, throughout, write
+from dump_support import new_role
 from harness import wait_until
 from rollup_support import (
     COLUMNS,
@@ -86,8 +87,40 @@ def test_a_change_of_values_or_class_is_refused(db, change, cause):
     check(db, truth="history", units=["day"])
 
 
+@pytest.mark.parametrize(
+    ("made", "is_refused"),
+    [
+        ({"expressions": {"user_id": "to_hex(-user_id)"}}, True),
+        ({"expressions": {"user_id": "((user_id + 1) << 24) | tenant"}}, True),
+        ({"expressions": {"user_id": "hll_hash_any(ARRAY[user_id])"}}, True),
+        ({"expressions": {"amount": "length(amount::text)::numeric"}}, True),
+        ({"predicate": "amount || '' <> '1.50'"}, True),
+        ({"expressions": {"user_id": "hll_hash_bigint(user_id)", "amount": "round(amount * 2, 1)"}}, False),
+        ({"expressions": {"user_id": "substr(user_id::text, 1, 2) || (tenant << 2) || user_id % 7"}}, False),
+        ({"predicate": "user_id IN (1, 2, 3) OR amount BETWEEN 1 AND 5"}, False),
+    ],
+)
+def test_an_expression_survives_a_widening_unless_it_can_tell(db, made, is_refused):
+    widening = "ALTER TABLE events ALTER user_id TYPE bigint, ALTER amount TYPE numeric(12,4)"
+    narrow(db, **made)
+    if is_refused:
+        db.fails("0A000", widening, says="may change the values")
+    else:
+        db.run(widening)
+    assert_sound(db)
+
+
+def test_left_out_rows_are_still_known_at_another_scale(db):
+    narrow(db, sum_columns="{amount,share}", expressions={"share": "100 / (user_id - 7)"})
+    gone = db.value("SELECT count(*) FROM history WHERE user_id = 7 AND at < '2024-03-20'")
+    db.run("ALTER TABLE events ALTER amount TYPE numeric(12,4)")
+    alter(db, expressions={"share": "100 / nullif(user_id - 7, 0)"})
+    assert total_events(db) == 2000 - gone
+
+
 def test_a_widening_that_fails_leaves_the_rollup_whole(db):
     narrow(db)
+    db.fails("2BP01", "ALTER TABLE events ALTER user_id TYPE bigint, DROP region, ADD region varchar(8)")
     db.fails("2BP01", "ALTER TABLE events ALTER user_id TYPE bigint, DROP region")
     db.fails("2BP01", "ALTER TABLE events ALTER user_id TYPE bigint, DROP region CASCADE")
     db.fails("23514", "ALTER TABLE events ALTER user_id TYPE bigint, ADD CHECK (user_id < 0)")
@@ -109,6 +142,28 @@ def test_a_reader_does_not_deadlock_with_a_migration(db, pool):
     db.run("ALTER TABLE events ALTER tenant TYPE bigint; COMMIT")
     wait_until(reading.done)
     assert reading.exception().sqlstate == "57014" and total_events(db) == 2001
+
+
+def test_a_migration_cancels_no_write(db, pool):
+    narrow(db).run("CREATE TABLE users (id int)")
+    db.run("BEGIN; ALTER TABLE users ALTER id TYPE bigint")
+    application = db.connect()
+    application.run("BEGIN; SELECT sum(events) FROM visits_1_day WHERE bucket < '2024-03-10'")
+    writing = start_blocked(application, pool, "INSERT INTO users VALUES (1)")
+    db.fails("40P01", "ALTER TABLE events ALTER user_id TYPE bigint")
+    db.run("ROLLBACK")
+    assert writing.exception() is None
+
+
+def test_a_widening_gets_its_turn_among_long_queries(db, pool):
+    narrow(db).run("SET deadlock_timeout = '60ms'")
+    reader = db.connect()
+    reader.run("BEGIN; SELECT FROM events")
+    widening = pool.submit(db.run, "ALTER TABLE events ALTER user_id TYPE bigint")
+    wait_until(lambda: reader.value("SELECT count(*) FROM pg_locks WHERE waitstart < clock_timestamp() - interval '0.3s'"))
+    reader.run("COMMIT")
+    widening.result()
+    check(db, truth="history", units=["day"])
 
 
 SWAP = """
@@ -144,6 +199,41 @@ def test_a_column_takes_the_name_of_a_counted_one(db, choice, new_users):
         refresh(db)
     assert_sound(db)
     assert coverage(db, "user_id") == [("-infinity", "infinity")]
+
+
+def swap(db, column, kind, values):
+    db.run(f"""
+        ALTER TABLE events ADD fresh {kind}; UPDATE events SET fresh = {values};
+        ALTER TABLE events RENAME {column} TO stale; ALTER TABLE events RENAME fresh TO {column}""")
+
+
+@pytest.mark.parametrize(("column", "kind"), [("user_id", "bigint"), ("amount", "numeric"), ("at", "timestamptz")])
+def test_late_rows_from_before_the_choice_count_by_the_new_column(db, column, kind):
+    write(narrow(db), "('2024-03-02', 1, 'eu', 5001, 1)")
+    swap(db, column, kind, column)
+    rows = "('2024-03-03', 1, 'eu', 5002, 7), ('2024-03-03', 1, 'eu', 5003, 7), ('2024-04-20', 1, 'eu', 5004, 9)"
+    for table in ["events", "history"]:
+        db.run(f"INSERT INTO {table} (at, tenant, region, user_id, amount) VALUES {rows}")
+    alter(db, source="events")
+    throughout(db, lambda: check(db, truth="history"))
+
+
+def test_a_column_with_other_values_takes_a_name_as_a_new_expression_would(db):
+    role = new_role(db, "reader")
+    narrow(db).run(f"""SELECT sketch.grant_reader('visits', '{role}', '{{"tenant": 1}}')""")
+    swap(db, "tenant", "smallint", "1")
+    db.fails("2BP01", alter_sql(source="events"), says=f"grant of role {role}")
+    alter(db, source="events", cascade=True)
+    assert [len(coverage(db, column)) for column in ["tenant", "user_id"]] == [2, 1]
+
+
+def test_the_choice_to_stay_can_be_taken_back(db):
+    narrow(db).run(SWAP)
+    alter(db, keep_renamed=True)
+    alter(db, lateness="1 hour")
+    assert count(db) == 400
+    alter(db, source="events")
+    assert count(db) == 401
 
 
 @pytest.mark.parametrize(("choice", "events"), [(1, 2001), (2, 2000)])
@@ -216,3 +306,20 @@ def test_a_move_needs_the_columns_and_the_rows(db):
     db.run(f"SELECT sketch.expire('visits', '2024-04-10'); {move}")
     refresh(db)
     assert total_events(db) == 2000
+
+
+def test_a_move_costs_the_rollups_of_the_new_table_nothing(db):
+    aged(db).run("CREATE TABLE recent AS SELECT * FROM history WHERE at >= '2024-03-20'")
+    create_rollup(db, name="other", source="recent")
+    alter(db, source="recent")
+    db.run("CALL sketch.refresh()")
+    assert db.value("SELECT (SELECT sum(events) FROM other_1_day) = count(*) FROM recent")
+
+
+def test_a_late_row_outlasts_a_move_and_a_purge_in_its_transaction(db):
+    aged(db).run("BEGIN")
+    write(db, "('2024-03-02', 1, 'eu', 5001, 1)")
+    db.run("CREATE TABLE copied AS TABLE events")
+    alter(db, source="copied")
+    db.run(f"DELETE FROM copied WHERE at < '{HORIZON}'; COMMIT")
+    throughout(db, lambda: check(db, truth="history"))

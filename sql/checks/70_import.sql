@@ -38,6 +38,11 @@ BEGIN
   ELSIF stored.attname = 'bucket' THEN
     RAISE datatype_mismatch USING MESSAGE = format('column "%s" is of type %s', name, given.oid::regtype),
       HINT = 'Give the start of each bucket as a timestamptz, timestamp or date.';
+  -- A cast would round.
+  ELSIF stored.atttypid = ANY ('{int2,int4,int8}'::regtype[])
+        AND given.oid = ANY ('{numeric,float4,float8}'::regtype[]) THEN
+    RETURN format('pg_catalog.trim_scale(%s)::pg_catalog.text::%s',
+                  sketch_internal.summand_sql(quote_ident(name), given.oid), stored.atttypid::regtype);
   ELSIF stored.attname ^@ 'd' THEN
     RETURN quote_ident(name);
   ELSIF stored.atttypid = 'numeric'::regtype THEN

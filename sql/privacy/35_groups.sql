@@ -41,7 +41,9 @@ CREATE OR REPLACE FUNCTION sketch_internal.clear_history(
 DECLARE
   dimensions text[];
   l sketch_internal.level;
+  seam timestamptz;
   held tstzmultirange;
+  mixed tstzmultirange;
   collapsed tstzmultirange;
   remade tstzmultirange;
   doubted tstzmultirange;
@@ -57,11 +59,16 @@ BEGIN
     RETURN;
   END IF;
   -- Its rows can be counted under another label: before the dimension was as it is, or before an update of theirs.
-  SELECT sketch_internal.span('-infinity', sketch_internal.unchanged_since(r.id, i.kind, i.name)) + relabelled
-  INTO doubted FROM sketch_internal.input_formulas(r) i WHERE i.stored_as = dimensions[1];
+  SELECT sketch_internal.span('-infinity', sketch_internal.unchanged_since(r.id, i.kind, i.name)) + relabelled,
+         coalesce((SELECT max(edge) FROM sketch_internal.coverage c, unnest(seams) edge
+                   WHERE (c.rollup_id, c.kind, c.name) = (r.id, i.kind, i.name)), '-infinity')
+  INTO doubted, seam FROM sketch_internal.input_formulas(r) i WHERE i.stored_as = dimensions[1];
   PERFORM sketch_internal.doubt_deleted_rows(r.id);
   FOR l IN SELECT * FROM sketch_internal.level WHERE rollup_id = r.id ORDER BY number LOOP
     held := sketch_internal.expired_buckets_where(r, l, sketch_internal.is_subject_sql(s, dimensions[1]));
+    -- Before a seam, its label may be someone else's.
+    mixed := held * sketch_internal.buckets_around(sketch_internal.span('-infinity', seam), l.width, r.time_zone);
+    held := held - mixed;
     IF NOT isempty(held) THEN
       PERFORM sketch_internal.carry_mismatches(r, l.number, held);
       PERFORM sketch_internal.store_buckets(r, l.number, held,
@@ -70,12 +77,13 @@ BEGIN
                             sketch_internal.is_subject_sql(s, dimensions[1])));
     END IF;
     -- A tenant's total has lost its labels, and gives the subject up only by being made again of finer buckets.
-    -- So is a bucket across the horizon, for the sake of rows that a trigger has kept ahead of it.
+    -- So is a bucket across a seam, and one across the horizon for the sake of rows that a trigger has kept ahead of it.
     collapsed := sketch_internal.expired_buckets_where(
       r, l, 'overflow IS NOT NULL AND ' || sketch_internal.may_hold_sql(r, s));
     SELECT coalesce(range_agg(times), '{}') INTO remade
-    FROM sketch_internal.buckets_in(r, l.number, collapsed + held) b, sketch_internal.span(b.starts, b.ends) times
-    WHERE CASE WHEN b.starts <@ collapsed OR b.ends > r.horizon
+    FROM sketch_internal.buckets_in(r, l.number, collapsed + held + mixed) b,
+         sketch_internal.span(b.starts, b.ends) times
+    WHERE CASE WHEN b.starts <@ collapsed OR b.ends > r.horizon OR b.starts < seam AND b.ends > seam
           THEN sketch_internal.cover(r, times, sketch_internal.levels_dividing(r, l.width, l.number)) IS NOT NULL END;
     PERFORM sketch_internal.rebuild_level(r, l.number, remade);
     doubted := doubted + (collapsed - remade);

@@ -68,9 +68,10 @@ BEGIN
   RETURN r.predicate IS NOT NULL
     OR EXISTS (SELECT FROM sketch_internal.dimension WHERE rollup_id = r.id AND expression IS NOT NULL
                UNION ALL SELECT FROM sketch_internal.measure
-               WHERE rollup_id = r.id AND coalesce(expression, parsed_by) IS NOT NULL);
+               WHERE rollup_id = r.id AND coalesce(expression, parsed_by) IS NOT NULL
+               UNION ALL SELECT FROM sketch_internal.reject WHERE rollup_id = r.id);
 END $$;
-COMMENT ON FUNCTION sketch_internal.has_formulas IS 'whether working out the inputs of a row can raise';
+COMMENT ON FUNCTION sketch_internal.has_formulas IS 'whether working out the inputs of a row can raise, or has';
 
 CREATE OR REPLACE FUNCTION sketch_internal.instant(at timestamptz) RETURNS tstzrange IMMUTABLE LANGUAGE sql
   RETURN tstzrange(at, CASE WHEN at < '294276-12-31 23:59:59.999999+00' THEN sketch_internal.minus(at, '-1 microsecond')

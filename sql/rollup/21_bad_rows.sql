@@ -66,7 +66,7 @@ CREATE OR REPLACE FUNCTION sketch_internal.bad_rows_sql(r sketch_internal.rollup
   RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN format('%s WHERE copies > coalesce((%L::jsonb ->> digest)::bigint, 0)',
-    sketch_internal.left_out_sql(r, times, sketch_internal.noted(r)),
+    sketch_internal.left_out_sql(r, times, sketch_internal.noted(r) - sketch_internal.expired(r)),
     (SELECT jsonb_object_agg(digest, copies) FROM sketch_internal.reject
      WHERE rollup_id = r.id AND is_dismissed AND at <@ times));
 END $$;

@@ -286,7 +286,10 @@ BEGIN
     retained := sketch_internal.span(
         sketch.bucket_start(sketch_internal.minus(r.watermark, l.retention), l.width, r.time_zone), 'infinity')
       + (SELECT coalesce(range_agg((sketch_internal.seam(r, coarser))[l.number]), '{}')
-         FROM sketch_internal.level coarser WHERE coarser.rollup_id = r.id AND coarser.number > l.number);
+         FROM sketch_internal.level coarser WHERE coarser.rollup_id = r.id AND coarser.number > l.number)
+      -- What a new level is yet to be made of.
+      + (SELECT coalesce(range_agg(sketch_internal.owed_times(r, number) - kept), '{}') FROM sketch_internal.level
+         WHERE rollup_id = r.id AND number > l.number AND sketch_internal.divides(l.width, width));
     -- To give up times that are empty would free nothing, and leave a hole in a young rollup.
     PERFORM sketch_internal.keep_only(r, l, retained)
     WHERE EXISTS (SELECT FROM sketch_internal.buckets_in(r, l.number, l.kept - retained) WHERE events > 0);

@@ -57,7 +57,7 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.is_restated IS
   'whether a row may be counted in another group than it shows; records that of one whose inputs change as it stays';
 
-CREATE OR REPLACE FUNCTION sketch_internal.doubt_deleted_rows(rollup_id integer) RETURNS void
-  STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_doubt_deleted_rows';
+CREATE OR REPLACE FUNCTION sketch_internal.doubt_deleted_rows(rollup_id integer, forgets_inserted boolean DEFAULT false)
+  RETURNS void STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_doubt_deleted_rows';
 COMMENT ON FUNCTION sketch_internal.doubt_deleted_rows IS
   'if this transaction has deleted expired rows, has the triggers refuse new ones, which may be the same';

@@ -96,13 +96,15 @@ CREATE OR REPLACE FUNCTION sketch_internal.create_input_view(
   r sketch_internal.rollup, part text, select_list text, relation text, is_users boolean DEFAULT false
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-  -- The owner parses the user's SQL, and cannot create in sketch_store.
-  draft text := format('%I.rollup_%s_%s', sketch_internal.schema_of(r.source), r.id, part);
+  -- The owner parses the user's SQL, and may have no schema to create in.
+  scratch text := quote_ident('sketch_' || gen_random_uuid());
+  draft text := format('%s.rollup_%s_%s', scratch, r.id, part);
   statement text := format('CREATE VIEW %s WITH (security_invoker) AS SELECT %s FROM %s', draft, select_list, relation);
 BEGIN
+  EXECUTE format('CREATE SCHEMA %s AUTHORIZATION %s', scratch, sketch_internal.owner_of(r.source)::regrole);
   PERFORM CASE WHEN is_users THEN sketch_internal.execute_users_sql(r, statement)
                ELSE sketch_internal.execute_as(sketch_internal.owner_of(r.source), statement) END;
-  EXECUTE format('ALTER VIEW %s SET SCHEMA sketch_store', draft);
+  EXECUTE format('ALTER VIEW %s SET SCHEMA sketch_store; DROP SCHEMA %s', draft, scratch);
 EXCEPTION WHEN invalid_table_definition THEN
   RAISE datatype_mismatch USING MESSAGE = format('an expression of rollup "%s" gives a row of no named type', r.name),
     HINT = 'Cast the row to a composite type, or use an array: ARRAY[user_id::text, sku].';

@@ -4,12 +4,18 @@ CREATE OR REPLACE FUNCTION sketch_internal.public_name(r sketch_internal.rollup,
   RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
   whole text := r.name || '_' || replace(suffix, ' ', '_');
+  schema text := sketch_internal.schema_of(r.source);
+  owner regrole := sketch_internal.owner_of(r.source);
 BEGIN
   IF whole::name::text <> whole THEN
     RAISE name_too_long USING MESSAGE = format('rollup name "%s" is too long to make "%s" of it', r.name, whole),
       HINT = 'Choose a shorter name.';
+  ELSIF NOT has_schema_privilege(owner::oid, schema, 'CREATE') THEN
+    RAISE insufficient_privilege USING
+      MESSAGE = format('role %s cannot create the views of rollup "%s" in schema %I', owner, r.name, schema),
+      HINT = format('Grant it CREATE on that schema, since it owns table %s.', r.source);
   END IF;
-  RETURN format('%s.%I', (SELECT relnamespace::regnamespace FROM pg_class WHERE oid = r.source), whole);
+  RETURN format('%I.%I', schema, whole);
 END $$;
 COMMENT ON FUNCTION sketch_internal.public_name IS 'the qualified name of a new view or function, beside the source';
 

@@ -1,69 +1,8 @@
 -- Changing what a rollup takes from its source.
 
-CREATE OR REPLACE FUNCTION sketch_internal.widens(was oid, was_modifier integer, becomes oid, modifier integer)
-  RETURNS boolean STABLE LANGUAGE plpgsql AS $$
-DECLARE
-  integers constant oid[] := '{int2,int4,int8}'::regtype[];
-  digits constant integer[] := '{5,10,19}';
-  texts constant oid[] := '{varchar,text}'::regtype[];
-BEGIN
-  IF (was, was_modifier) = (becomes, modifier) THEN
-    RETURN true;
-  END IF;
-  -- What a domain's base type has in brackets applies to the domain.
-  SELECT typbasetype, typtypmod INTO becomes, modifier FROM pg_type WHERE oid = becomes AND typtype = 'd'
-  UNION ALL SELECT becomes, modifier LIMIT 1;
-  SELECT typbasetype, typtypmod INTO was, was_modifier FROM pg_type WHERE oid = was AND typtype = 'd'
-  UNION ALL SELECT was, was_modifier LIMIT 1;
-  RETURN (CASE
-    WHEN becomes = ANY (integers) THEN array_position(integers, was) <= array_position(integers, becomes)
-    WHEN becomes = 'numeric'::regtype AND was = ANY (integers || becomes) THEN modifier < 0 OR (
-      -- Its digits before the point, and after.
-      SELECT coalesce(digits[array_position(integers, was)], a[1]::integer - a[2]::integer)
-               <= b[1]::integer - b[2]::integer AND coalesce(a[2]::integer, 0) <= b[2]::integer
-      FROM regexp_match(format_type(was, was_modifier), '(\d+),(-?\d+)') a,
-           regexp_match(format_type(becomes, modifier), '(\d+),(-?\d+)') b)
-    WHEN ARRAY[was, becomes] <@ texts OR was = becomes AND was = ANY (
-      '{timestamp,timestamptz,time,timetz,varbit,varchar[]}'::regtype[])
-      THEN modifier < 0 OR was_modifier BETWEEN 0 AND modifier
-    ELSE (was, was_modifier) = (becomes, modifier) END) IS TRUE;
-END $$;
-COMMENT ON FUNCTION sketch_internal.widens IS
-  'whether one type holds every value of another as it is, in the same class';
-
-CREATE OR REPLACE FUNCTION sketch_internal.is_stored_as_given(kind text) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
-BEGIN
-  RETURN kind = 'dimension' OR (sketch_internal.kind_named(kind)).stored_type IS NOT DISTINCT FROM 'anyelement';
-END $$;
-COMMENT ON FUNCTION sketch_internal.is_stored_as_given IS 'whether the stored column of an input has the input''s type';
-
-CREATE OR REPLACE FUNCTION sketch_internal.survives_type(
-  r sketch_internal.rollup, i sketch_internal.input, was oid, becomes oid, changes_scale boolean
-) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
-DECLARE
-  types oid[] := ARRAY[sketch_internal.base_type(was), sketch_internal.base_type(becomes)];
-  is_same_family boolean := types[1] = types[2] OR types <@ '{int2,int4,int8}'::regtype[]::oid[]
-                            OR types <@ '{varchar,text}'::regtype[]::oid[];
-BEGIN
-  IF i.expression IS NULL THEN
-    RETURN is_same_family OR NOT sketch_internal.is_stored_as_given(i.kind);
-  END IF;
-  -- An integer divides otherwise than a numeric, whose scale shows in its text.
-  RETURN is_same_family AND (NOT changes_scale OR i.type = 'numeric'::regtype OR i.kind = 'predicate')
-    -- Such a function, as hll_hash_any is, can tell the types apart.
-    AND (was = becomes OR NOT EXISTS (
-      SELECT FROM pg_depend JOIN pg_proc f ON (f.tableoid, f.oid) = (refclassid, refobjid)
-      JOIN pg_proc namesake USING (proname, pronamespace) JOIN pg_type t ON t.oid = ANY (namesake.proargtypes)
-      WHERE (classid, objid) = ('pg_rewrite'::regclass, (
-              SELECT oid FROM pg_rewrite WHERE ev_class = sketch_internal.store(r, 'late_rows')::regclass))
-        AND strpos(i.formula, quote_ident(proname) || '(') > 0
-        AND (t.typtype = 'p' OR namesake.oid <> f.oid AND t.oid = ANY (types))));
-END $$;
-COMMENT ON FUNCTION sketch_internal.survives_type IS
-  'whether an input is sure to have the same values once a column that it reads is widened';
-
 CREATE OR REPLACE FUNCTION sketch_internal.effects(
-  r sketch_internal.rollup, was sketch_internal.input, becomes sketch_internal.input, changes_key boolean
+  r sketch_internal.rollup, was sketch_internal.input, becomes sketch_internal.input, changes_key boolean,
+  remapped text[]
 ) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
 DECLARE
   k sketch_internal.measure_kind := sketch_internal.kind_named(was.kind);
@@ -81,33 +20,44 @@ BEGIN
   RETURN array_remove(ARRAY[
     CASE WHEN is_lowered THEN 'lowered' END,
     CASE WHEN was.type <> becomes.type AND sketch_internal.is_stored_as_given(was.kind) THEN 'widened' END,
-    CASE WHEN was.formula IS NULL OR was.formula <> becomes.formula
-                AND (was.expression, was.parsed_by) IS DISTINCT FROM (becomes.expression, becomes.parsed_by)
+    CASE WHEN was.formula IS NULL OR was.reads && remapped OR NOT was.reads <@ becomes.reads
+           OR was.formula <> becomes.formula
+              AND (was.expression, was.parsed_by) IS DISTINCT FROM (becomes.expression, becomes.parsed_by)
            OR was.expression IS NOT NULL AND EXISTS (
              SELECT FROM unnest(was.reads) name
              JOIN pg_attribute present ON (present.attrelid, present.attname) = (r.source, name::pg_catalog.name)
              JOIN pg_attribute logged ON logged.attrelid = sketch_internal.store(r, 'late')::regclass
                AND logged.attnum = array_position(sketch_internal.names_in(r, r.source), name)
-             WHERE logged.atttypid <> present.atttypid
-               AND NOT sketch_internal.survives_type(r, was, logged.atttypid, present.atttypid, false))
+             WHERE NOT sketch_internal.survives_type(r, was, logged.attnum, logged.atttypid, present.atttypid,
+               (sketch_internal.scale_of(logged) <> sketch_internal.scale_of(present)) IS TRUE))
          THEN 'redefined' END], NULL);
 END $$;
 COMMENT ON FUNCTION sketch_internal.effects IS 'what it does to the history of an input that another takes its place';
 
 CREATE OR REPLACE FUNCTION sketch_internal.changes(
-  r sketch_internal.rollup, earlier sketch_internal.input[], wanted sketch_internal.input[], changes_key boolean
+  r sketch_internal.rollup, earlier sketch_internal.input[], wanted sketch_internal.input[], changes_key boolean,
+  remapped text[] DEFAULT '{}'
 ) RETURNS sketch_internal.change[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN ARRAY(SELECT (was, becomes, sketch_internal.effects(r, was, becomes, changes_key))::sketch_internal.change
-               FROM unnest(earlier) was FULL JOIN unnest(wanted) becomes USING (kind, name));
+  RETURN ARRAY(
+    SELECT (was, becomes, sketch_internal.effects(r, was, becomes, changes_key, remapped))::sketch_internal.change
+    FROM unnest(earlier) was FULL JOIN unnest(wanted) becomes USING (kind, name));
 END $$;
 COMMENT ON FUNCTION sketch_internal.changes IS 'pairs the inputs of two definitions by their kinds and names';
 
-CREATE OR REPLACE FUNCTION sketch_internal.column_moves(changes sketch_internal.change[]) RETURNS jsonb
-  IMMUTABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.is_gone(c sketch_internal.change) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN (SELECT coalesce(jsonb_object_agg((was).stored_as, (becomes).stored_as), '{}') FROM unnest(changes)
-          WHERE (was).stored_as IS NOT NULL);
+  RETURN c.effects = '{dropped}' OR c.effects = '{replaced}' AND (c.was).type <> (c.becomes).type
+                                    AND sketch_internal.is_stored_as_given((c.was).kind);
+END $$;
+COMMENT ON FUNCTION sketch_internal.is_gone IS 'whether the views lose a column, or get one of another type for it';
+
+CREATE OR REPLACE FUNCTION sketch_internal.column_moves(changes sketch_internal.change[]) RETURNS jsonb
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT coalesce(jsonb_object_agg(
+            (was).stored_as, CASE WHEN NOT sketch_internal.is_gone(c) THEN (becomes).stored_as END), '{}')
+          FROM unnest(changes) c WHERE (was).stored_as IS NOT NULL);
 END $$;
 COMMENT ON FUNCTION sketch_internal.column_moves IS 'the name that each stored column gets, or null';
 
@@ -172,15 +122,31 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.is_unbound IS 'whether those views are yet to be made again';
 
-CREATE OR REPLACE FUNCTION sketch_internal.carry_rejects(r sketch_internal.rollup, logged text[]) RETURNS void
-  LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.as_logged_sql(r sketch_internal.rollup, logged text[]) RETURNS text
+  STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (
+    SELECT CASE WHEN count(*) = cardinality(logged) THEN string_agg(CASE
+      WHEN sketch_internal.base_type(a.atttypid) = 'numeric'::regtype AND sketch_internal.scale_of(was) IS NOT NULL
+      THEN format('round(%I, %s)', a.attname, sketch_internal.scale_of(was)) ELSE quote_ident(a.attname) END,
+      ', ' ORDER BY place) END
+    FROM unnest(sketch_internal.logged_names(r), logged) WITH ORDINALITY names(own, heir, place)
+    JOIN pg_attribute was ON (was.attrelid, was.attnum) = (sketch_internal.store(r, 'late')::regclass, place)
+    JOIN pg_attribute a ON a.attrelid = r.source
+      AND a.attname = CASE WHEN own = ANY (sketch_internal.column_names(r.source)) THEN own ELSE heir END);
+END $$;
+COMMENT ON FUNCTION sketch_internal.as_logged_sql IS
+  'a select list for a row of the source as the late log would have it so far, or NULL if a column is gone';
+
+CREATE OR REPLACE FUNCTION sketch_internal.carry_rejects(r sketch_internal.rollup, logged text[], as_logged text)
+  RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   times tstzmultirange := sketch_internal.rejected_times(r, sketch_internal.span('-infinity', 'infinity'));
   present text[] := sketch_internal.logged_names(r);
 BEGIN
-  IF isempty(times) OR logged = present THEN
+  IF isempty(times) OR as_logged = sketch_internal.logged_columns_sql(r) THEN
     RETURN;
-  ELSIF array_position(logged, NULL) IS NOT NULL OR logged[1] <> present[1] THEN
+  ELSIF as_logged IS NULL OR logged[1] <> present[1] THEN
     -- Ahead of the horizon, a refresh finds them again.
     IF NOT isempty(sketch_internal.rejected_times(r, sketch_internal.expired(r), are_dismissed => false)) THEN
       RAISE object_not_in_prerequisite_state USING
@@ -195,8 +161,7 @@ BEGIN
   FROM known JOIN sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
     'SELECT was, becomes, count(*) FROM (SELECT %s AS counted, sketch_store.digest(ROW(%s)) AS was, '
     'sketch_store.digest(ROW(%s)) AS becomes FROM %s) digests WHERE counted AND %s GROUP BY 1, 2',
-    sketch_internal.times_sql(r, quote_ident(present[1])),
-    (SELECT string_agg(quote_ident(name), ', ') FROM unnest(logged) name), sketch_internal.logged_columns_sql(r),
+    sketch_internal.times_sql(r, quote_ident(present[1])), as_logged, sketch_internal.logged_columns_sql(r),
     r.source, sketch_internal.times_in_sql(r, times))) found(digest text, becomes text, rows bigint) USING (digest)
   GROUP BY at, becomes;
 END $$;
@@ -210,6 +175,7 @@ DECLARE
   owner oid := sketch_internal.owner_of(r.source);
   inputs sketch_internal.input[] := ARRAY(SELECT becomes FROM unnest(changes) WHERE (becomes).kind IS NOT NULL);
   width interval := (sketch_internal.level_of(r, 1)).width;
+  as_logged text := sketch_internal.as_logged_sql(r, logged);
   log text;
 BEGIN
   -- Every note becomes one for all tenants, in the buckets that the triggers will now note.
@@ -227,11 +193,12 @@ BEGIN
     sketch_internal.store(r, ''), split_part(sketch_internal.store(r, ''), '.', 2));
   PERFORM sketch_internal.enter_inputs(r, inputs), sketch_internal.create_inputs(r, time_column, inputs);
   PERFORM sketch_internal.add_change_log(r), sketch_internal.hand_to_owner(r);
-  -- The caller has emptied the logs, unless their columns stay the same.
+  -- The caller has emptied the logs, unless their columns stay the same. With no horizon, their rows mean nothing.
   FOREACH log IN ARRAY '{late,changed}'::text[] LOOP
     PERFORM sketch_internal.execute_as(owner, format('INSERT INTO %1$s%2$s TABLE %1$sformer_%2$s',
                                                      sketch_internal.store(r, ''), log))
-    WHERE sketch_internal.rows_up_to(sketch_internal.store(r, 'former_' || log)::regclass, 1) > 0;
+    WHERE r.horizon > '-infinity'
+      AND sketch_internal.rows_up_to(sketch_internal.store(r, 'former_' || log)::regclass, 1) > 0;
     EXECUTE format('DROP TABLE %s', sketch_internal.store(r, 'former_' || log));
   END LOOP;
   PERFORM sketch_internal.reshape_tables(r, changes);
@@ -244,7 +211,7 @@ BEGIN
   SELECT r.id, listed.place, coalesce(names[:array_position(names, name)], ARRAY[name])
   FROM unnest(sketch_internal.logged_names(r)) WITH ORDINALITY listed(name, place)
   LEFT JOIN known ON known.place = array_position(logged, name);
-  PERFORM sketch_internal.carry_rejects(r, logged);
+  PERFORM sketch_internal.carry_rejects(r, logged, as_logged);
   -- To replace a trigger makes every connection forget what it knew of the table.
   PERFORM sketch_internal.drop_triggers(r, ARRAY(
             SELECT tgrelid::regclass FROM sketch_internal.triggers(r, sketch_internal.members(r))

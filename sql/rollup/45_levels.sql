@@ -91,7 +91,7 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.add_level IS 'adds a level that keeps nothing until a refresh has made it';
 
 CREATE OR REPLACE FUNCTION sketch_internal.change_levels(
-  r sketch_internal.rollup, names text[], calendar text, drop_history boolean
+  r sketch_internal.rollup, names text[], calendar text, ages jsonb, drop_history boolean
 ) RETURNS sketch_internal.rollup LANGUAGE plpgsql AS $$
 DECLARE
   always constant tstzmultirange := sketch_internal.span('-infinity', 'infinity');
@@ -124,7 +124,11 @@ BEGIN
                                           THEN 'List each level that is to stay.' END)
     WHERE NOT sketch_internal.counted_times(r, l, sketch_internal.expired(r)) * sketch_internal.expired(r) <@ (
       SELECT coalesce(range_agg(kept), '{}') FROM sketch_internal.level
-      WHERE rollup_id = r.id AND number <> ALL (emptied) AND sketch_internal.divides(width, l.width));
+      WHERE rollup_id = r.id AND number <> ALL (emptied) AND sketch_internal.divides(width, l.width)
+        -- A level that retention is about to thin out is no stand-in.
+        AND (l.number <> ALL (leaving) OR NOT EXISTS (
+          SELECT FROM jsonb_each_text(ages) WHERE sketch_internal.width_name(key::interval) = name
+            AND value IS NOT NULL AND (value::interval >= l.retention) IS NOT TRUE)));
   END LOOP;
 
   -- The levels that stay must be able to rebuild their buckets at the horizon.
@@ -139,8 +143,18 @@ BEGIN
     EXIT WHEN later.horizon = r.horizon;
   END LOOP;
   SELECT * INTO r FROM sketch_internal.rollup WHERE id = r.id;
-  IF later.horizon > r.horizon THEN
+  IF later.horizon > r.horizon AND (NOT drop_history OR later.horizon > clock_timestamp()) THEN
+    RAISE object_not_in_prerequisite_state USING
+      MESSAGE = format('this change would move the horizon of rollup "%s" from %s to %s', r.name, r.horizon,
+                       later.horizon),
+      DETAIL = 'It must lie between two buckets of the finest level, and the rows behind it can no longer change.',
+      HINT = CASE WHEN later.horizon > clock_timestamp() THEN 'Keep a finer level until then.'
+                  ELSE 'Keep a finer level, or pass drop_history => true.' END;
+  ELSIF later.horizon > r.horizon THEN
+    -- Other rollups of the same rows need not follow.
     INSERT INTO sketch_internal.expiry VALUES (r.id, r.horizon) ON CONFLICT DO NOTHING;
+    DELETE FROM sketch_internal.expiry
+    WHERE rollup_id = r.id AND rollup_id = ALL (SELECT id FROM sketch_internal.family(r.source));
     r := sketch_internal.move_horizon(r, later.horizon, true);
     RAISE NOTICE 'the horizon of rollup "%" moves on to %, where a bucket of its finest level starts', r.name,
       r.horizon;

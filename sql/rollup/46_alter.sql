@@ -41,20 +41,23 @@ CREATE OR REPLACE FUNCTION sketch_internal.release_columns(
   r sketch_internal.rollup, changes sketch_internal.change[], fronts sketch_internal.front[], cascade boolean
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
+  names text[] := ARRAY(SELECT (becomes).name FROM unnest(changes) WHERE (becomes).kind = 'dimension');
   needing record;
 BEGIN
   PERFORM sketch_internal.release_front(r, f.id, ARRAY[attnum], format('column "%s"', (was).name), cascade)
-  FROM unnest(changes), unnest(fronts) f, pg_attribute
-  WHERE effects = '{dropped}' AND attrelid = f.id AND attnum > 0
+  FROM unnest(changes) c, unnest(fronts) f, pg_attribute
+  WHERE sketch_internal.is_gone(c) AND attrelid = f.id AND attnum > 0
     AND CASE WHEN f.kind = 'VIEW' THEN sketch_internal.columns_read(f.id, attnum) = ARRAY[(was).stored_as] END;
-  -- Under another formula, the same filter or size could let more through.
+  -- Under another formula, the same filter or size could let more through. So could a name that a new dimension takes.
   FOR needing IN
     SELECT DISTINCT ON (role) role, (was).name, role IN (SELECT role FROM sketch_internal.readers(r)) AS is_in_force
     FROM sketch_internal.reader g, unnest(changes)
-    WHERE rollup_id = r.id AND effects && '{dropped,replaced,redefined}' AND CASE (was).kind
-      WHEN 'dimension' THEN (was).number = ANY (sketch_internal.dimension_numbers(r,
-        ARRAY(SELECT jsonb_object_keys(filter))))
-      ELSE (was).number = ANY (sized_by) END
+    WHERE rollup_id = r.id AND CASE (was).kind
+      WHEN 'dimension' THEN EXISTS (
+        SELECT FROM jsonb_object_keys(filter) key WHERE sketch_internal.dimension_number(r, key) = (was).number
+          AND (effects && '{replaced,redefined}'
+               OR names[sketch_internal.match_name(key, names)] IS DISTINCT FROM (was).name))
+      ELSE (was).number = ANY (sized_by) AND effects && '{dropped,replaced,redefined}' END
   LOOP
     IF needing.is_in_force AND NOT cascade THEN
       RAISE dependent_objects_still_exist USING
@@ -115,6 +118,15 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.changes_tenant IS 'whether another dimension, or none, becomes the first';
 
+CREATE OR REPLACE FUNCTION sketch_internal.rewrites_buckets(changes sketch_internal.change[]) RETURNS boolean
+  IMMUTABLE LANGUAGE plpgsql AS $$
+BEGIN
+  -- Rewriting the rows also rids them of what a dropped column held.
+  RETURN sketch_internal.changes_tenant(changes) OR EXISTS (
+    SELECT FROM unnest(changes) WHERE effects && '{dropped,replaced,lowered}' AND (was).kind <> 'predicate');
+END $$;
+COMMENT ON FUNCTION sketch_internal.rewrites_buckets IS 'whether a refresh must make every stored bucket again';
+
 CREATE OR REPLACE FUNCTION sketch_internal.require_room_for_groups(
   r sketch_internal.rollup, changes sketch_internal.change[], max_groups integer
 ) RETURNS void STABLE LANGUAGE plpgsql AS $$
@@ -134,7 +146,7 @@ BEGIN
                                       format('Pass a max_groups of at least %s.', most)) WHERE most > max_groups;
 END $$;
 COMMENT ON FUNCTION sketch_internal.require_room_for_groups IS
-  'refuses a new first dimension under which expired groups would be collapsed into totals';
+  'refuses a limit, or a first dimension, under which expired groups would be collapsed into totals';
 
 CREATE OR REPLACE FUNCTION sketch_internal.follow_overflows(
   r sketch_internal.rollup, changes sketch_internal.change[], drop_history boolean
@@ -182,7 +194,7 @@ BEGIN
   UPDATE sketch_internal.known_name SET names = ARRAY[sketch_internal.qualified_name(new_source)]
   WHERE (rollup_id, place) = (r.id, 0);
   r.source := new_source;
-  PERFORM sketch_internal.bar_hypertable(r);
+  PERFORM sketch_internal.bar_hypertable(r), sketch_internal.doubt_deleted_rows(r.id, forgets_inserted => true);
 END $$;
 COMMENT ON FUNCTION sketch_internal.move_source IS 'takes a rollup off its tables, and enters those of another';
 
@@ -219,11 +231,16 @@ DECLARE
     SELECT FROM unnest(changes) WHERE 'dimension' IN ((was).kind, (becomes).kind)
       AND (effects = '{replaced}' OR (was).number IS DISTINCT FROM (becomes).number));
   index regclass;
+  withdrawn text;
 BEGIN
   PERFORM sketch_internal.forget_columns(r, changes), sketch_internal.widen_columns(r, changes);
   PERFORM sketch_internal.hold_source(r.source, CASE later.source WHEN r.source THEN 'SHARE ROW EXCLUSIVE'
                                                 ELSE 'ACCESS EXCLUSIVE' END),
           sketch_internal.hold_source(later.source, 'SHARE ROW EXCLUSIVE');
+  -- Since a column has lost its name, the application has written to another than the one that is logged.
+  IF later.source = r.source AND logged <> sketch_internal.logged_names(r) AND r.horizon > '-infinity' THEN
+    withdrawn := sketch_internal.withdraw_late_rows(r, logged);
+  END IF;
   PERFORM sketch_internal.add_late_rows(r) WHERE r.horizon > '-infinity';
   PERFORM sketch_internal.follow_overflows(r, changes, drop_history) WHERE are_dimensions_changed;
   PERFORM sketch_internal.require_kept_columns(r, changes) WHERE NOT drop_history;
@@ -244,10 +261,8 @@ BEGIN
       EXECUTE format('DROP INDEX %s', index);
     END LOOP;
   END IF;
-  -- Rewriting the rows also rids them of what a dropped column held.
   PERFORM sketch_internal.owe_buckets(r, number, kept) FROM sketch_internal.level
-  WHERE rollup_id = r.id AND (sketch_internal.changes_tenant(changes) OR EXISTS (
-    SELECT FROM unnest(changes) WHERE effects && '{dropped,replaced,lowered}' AND (was).kind <> 'predicate'));
+  WHERE rollup_id = r.id AND sketch_internal.rewrites_buckets(changes);
 
   PERFORM sketch_internal.unbind(r);
   PERFORM sketch_internal.move_source(r, later.source) WHERE later.source <> r.source;
@@ -255,10 +270,16 @@ BEGIN
   SET (source, time_type, time_unit, predicate) = (later.source, later.time_type, later.time_unit, later.predicate)
   WHERE id = r.id RETURNING * INTO r;
   PERFORM sketch_internal.bind(r, time_column, changes, logged);
+  PERFORM sketch_internal.execute_as(sketch_internal.owner_of(r.source), format(
+    'INSERT INTO %s SELECT %s FROM %s WHERE %s; DELETE FROM %s WHERE at >= %L', sketch_internal.store(r, 'late'),
+    sketch_internal.logged_columns_sql(r), r.source, withdrawn, sketch_internal.store(r, 'late_rows'), r.horizon))
+  WHERE withdrawn IS NOT NULL;
   DELETE FROM sketch_internal.hash_key WHERE rollup_id = r.id AND NOT keyed;
   PERFORM sketch_internal.set_key(r, '-infinity', NULL)
   WHERE keyed AND NOT EXISTS (SELECT FROM sketch_internal.hash_key WHERE rollup_id = r.id);
-  PERFORM sketch_internal.request_rebuild(r, always) WHERE is_recounted;
+  -- A row that was left out may count now.
+  PERFORM sketch_internal.request_rebuild(r, CASE WHEN is_recounted THEN always
+    ELSE sketch_internal.rejected_times(r, always - sketch_internal.expired(r)) END);
   RETURN r;
 END $$;
 COMMENT ON FUNCTION sketch_internal.change_inputs IS 'holds up the writers of a rollup, and gives it its new inputs';
@@ -280,10 +301,15 @@ DECLARE
   later sketch_internal.rollup := sketch_internal.defined(r, d, time_column);
   inputs sketch_internal.input[] := ARRAY(SELECT sketch_internal.inputs(r, d.source, logged));
   changes_key boolean := d.keyed <> (sketch_internal.definition_of(r)).keyed;
+  remapped text[] := CASE d.source WHEN r.source THEN sketch_internal.remapped_columns(r, logged) ELSE '{}' END;
+  -- By its name alone, a plain column is the one that has that name now.
+  settled sketch_internal.input[] := ARRAY(
+    SELECT CASE WHEN follows_names AND expression IS NULL AND name = ANY (sketch_internal.column_names(d.source))
+                THEN jsonb_populate_record(i, '{"formula": null, "reads": null}') ELSE i END FROM unnest(inputs) i);
   changes sketch_internal.change[] := sketch_internal.changes(
-    later, inputs, sketch_internal.wanted_inputs(later, d, inputs, given_expressions), changes_key);
-  changes_time boolean := time_column.attname IS DISTINCT FROM logged[1] OR later.time_unit IS DISTINCT FROM r.time_unit
-                          OR later.time_unit IS NULL AND later.time_type <> r.time_type;
+    later, inputs, sketch_internal.wanted_inputs(later, d, settled, given_expressions), changes_key, remapped);
+  changes_time boolean := time_column.attname IS DISTINCT FROM logged[1] OR logged[1] = ANY (remapped)
+    OR later.time_unit IS DISTINCT FROM r.time_unit OR later.time_unit IS NULL AND later.time_type <> r.time_type;
   changes_levels boolean := levels <> earlier OR later.time_zone <> r.time_zone;
   needs_writers boolean := changes_time OR changes_key OR levels[1] <> earlier[1] OR later.time_zone <> r.time_zone
     OR later.source <> r.source OR logged <> sketch_internal.logged_names(r)
@@ -300,6 +326,12 @@ BEGIN
                        later.source, purged, r.name),
       HINT = format('To keep the counts that it has of them, first call sketch.expire(%L, %L).', r.name, purged);
   END IF;
+  -- The rollups that it joins must not take its history for rows that their table has lost.
+  PERFORM sketch_internal.move_horizons(later.source, joined.purged_before, true)
+  FROM sketch_internal.expiry_of(r.source) joined WHERE later.source <> r.source AND joined.purged_before > purged;
+  PERFORM sketch_internal.require_room_for_groups(r, changes, later.max_groups)
+  WHERE NOT drop_history AND sketch_internal.holds_history(r)
+    AND (later.max_groups < r.max_groups OR sketch_internal.rewrites_buckets(changes));
   PERFORM sketch_internal.request_rebuild(r, range_agg(tstzrange(starts, ends))) FROM sketch_internal.bucket
   WHERE rollup_id = r.id AND overflows AND later.max_groups > r.max_groups;
   UPDATE sketch_internal.rollup
@@ -310,13 +342,10 @@ BEGIN
     PERFORM sketch_internal.use_maintenance_memory();
     IF needs_writers OR changes_levels THEN
       PERFORM sketch_internal.adopt_meaning(r), sketch_internal.require_same_meaning(r);
-      PERFORM sketch_internal.add_late_rows(r) WHERE r.horizon > '-infinity';
+      PERFORM sketch_internal.add_late_rows(r)
+      WHERE r.horizon > '-infinity' AND logged = sketch_internal.logged_names(r);
     END IF;
-    IF NOT drop_history AND sketch_internal.holds_history(r) THEN
-      PERFORM sketch_internal.require_kept_columns(r, changes);
-      PERFORM sketch_internal.require_room_for_groups(r, changes, r.max_groups)
-      WHERE sketch_internal.changes_tenant(changes);
-    END IF;
+    PERFORM sketch_internal.require_kept_columns(r, changes) WHERE NOT drop_history;
     PERFORM sketch_internal.hold_parts(r, '^(front|grants|group|totals|level_)'), sketch_internal.regenerate(r);
     fronts := ARRAY(SELECT sketch_internal.fronts(r));
     PERFORM sketch_internal.rename_fronts(r, later.name) WHERE later.name <> r.name;
@@ -330,7 +359,7 @@ BEGIN
       FROM unnest(fronts) WHERE (earlier[level] = ANY (levels)) IS NOT FALSE);
     grants := sketch_internal.open_for_change(r);
     IF changes_levels THEN
-      r := sketch_internal.change_levels(r, levels, later.time_zone, drop_history);
+      r := sketch_internal.change_levels(r, levels, later.time_zone, d.retention, drop_history);
     END IF;
     IF needs_writers THEN
       r := sketch_internal.change_inputs(
@@ -338,6 +367,7 @@ BEGIN
     END IF;
     UPDATE sketch_internal.rollup SET name = later.name WHERE id = r.id RETURNING * INTO r;
     PERFORM sketch_internal.close_change(r, grants, fronts, sketch_internal.column_moves(changes));
+    PERFORM sketch_internal.readmit_rejects(r) WHERE needs_writers;
     PERFORM sketch_internal.create_level_views(r, l) FROM sketch_internal.level l
     WHERE rollup_id = r.id AND name <> ALL (earlier);
     PERFORM sketch_internal.ask_for_index(r) WHERE changes_time OR follows_names;

@@ -10,6 +10,7 @@ DECLARE
   WHERE name = 'deadlock_timeout');
   sources oid[] := sketch_internal.members(r);
   ours oid[] := ARRAY(SELECT identity::regclass FROM sketch_internal.objects(r) WHERE kind <> 'FUNCTION');
+  attempts integer := 0;
   holder record;
 BEGIN
   -- After the rewrite, the readers that have piled up behind it would make the migration the victim of a deadlock.
@@ -26,16 +27,22 @@ BEGIN
         RAISE;
       END IF;
     END;
+    -- Long queries that overlap leave no gap, so in the end it queues for the source as any ALTER TABLE does.
+    attempts := attempts + 1;
+    IF attempts = 5 THEN
+      EXECUTE format('LOCK %s', r.source);
+    END IF;
     -- These wait for what the transaction locked earlier, so one side must give up.
     FOR holder IN
-      SELECT pid, bool_or(relation = ANY (sources)) AS uses_source FROM pg_locks
-      WHERE relation = ANY (sources || ours) AND granted AND pid <> pg_backend_pid()
+      SELECT pid, bool_or(NOT granted AND mode = 'AccessShareLock')
+                  AND NOT bool_or(granted AND relation = ANY (sources)) AS only_reads FROM pg_locks
+      WHERE relation = ANY (sources || ours) AND pid <> pg_backend_pid()
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-      GROUP BY pid HAVING sketch_internal.holds_up(ARRAY[pid])
+      GROUP BY pid HAVING bool_or(granted) AND sketch_internal.holds_up(ARRAY[pid])
     LOOP
-      IF holder.uses_source THEN
+      IF NOT holder.only_reads THEN
         RAISE deadlock_detected USING
-          MESSAGE = format('table %s is used by a transaction that is waiting for this one', r.source),
+          MESSAGE = format('table %s or its rollup is used by a transaction that is waiting for this one', r.source),
           HINT = 'Run the migration again.';
       END IF;
       PERFORM pg_cancel_backend(holder.pid);
@@ -75,7 +82,8 @@ BEGIN
       ELSE (SELECT format('that may change the values of %s', CASE kind WHEN 'predicate' THEN 'its predicate'
                                                                        ELSE format('its column "%s"', name) END)
             FROM sketch_internal.inputs(r, r.source, sketch_internal.logged_names(r)) i
-            WHERE column_name = ANY (reads) AND NOT sketch_internal.survives_type(r, i, a.atttypid, type,
+            WHERE column_name = ANY (reads) AND NOT sketch_internal.survives_type(
+              r, i, array_position(sketch_internal.logged_names(r), column_name), a.atttypid, type,
               type = 'numeric'::regtype AND (modifier & 2047) <> (a.atttypmod & 2047)) LIMIT 1) END;
     IF cause IS NOT NULL THEN
       RAISE feature_not_supported USING
@@ -100,16 +108,9 @@ DECLARE
   logged text[] := sketch_internal.logged_names(r);
   inputs sketch_internal.input[] := ARRAY(SELECT sketch_internal.inputs(r, r.source, logged));
   fronts sketch_internal.front[] := ARRAY(SELECT sketch_internal.fronts(r));
-  dropped text := (SELECT min(name) FROM unnest(logged) name
-  WHERE name <> ALL (sketch_internal.column_names(r.source)));
   changes sketch_internal.change[];
   grants text;
 BEGIN
-  IF dropped IS NOT NULL THEN
-    RAISE dependent_objects_still_exist USING
-      MESSAGE = format('cannot drop column "%s", which rollup "%s" counts', dropped, r.name),
-      HINT = 'Take it out of the rollup with sketch.alter_rollup first.';
-  END IF;
   changes := sketch_internal.changes(
     r, inputs, ARRAY(SELECT sketch_internal.taken_input(r, i, i) FROM unnest(inputs) i), false);
   PERFORM FROM unnest(changes) WHERE 'replaced' = ANY (effects);

@@ -167,6 +167,19 @@ BEGIN
       UNION SELECT sketch_internal.rollups_losing('generated', only_by_name => true) WHERE tg_tag <> 'DROP TRIGGER'
     ) named(losing);
   END IF;
+  -- While another column is retyped, no view stands in the way.
+  FOR r IN SELECT * FROM sketch_internal.rollup known WHERE tg_tag = 'ALTER TABLE' AND source::oid IN (
+    SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table column')
+  LOOP
+    SELECT address_names[3] INTO culprit FROM pg_event_trigger_dropped_objects()
+    WHERE (object_type, objid) = ('table column', r.source)
+      AND CASE WHEN sketch_internal.is_unbound(r) THEN address_names[3] = ANY (sketch_internal.logged_names(r)) END;
+    IF FOUND THEN
+      RAISE dependent_objects_still_exist USING
+        MESSAGE = format('cannot drop column "%s", which rollup "%s" counts', culprit, r.name),
+        HINT = 'Take it out of the rollup with sketch.alter_rollup first.';
+    END IF;
+  END LOOP;
   FOR r IN SELECT * FROM sketch_internal.rollups_losing('stored') LOOP
     PERFORM sketch_internal.require_no_history(r);
     RAISE NOTICE 'drop cascades to rollup "%"', r.name;

@@ -18,12 +18,8 @@ BEGIN
       MESSAGE = format('batch_rows must be at least 1, not %s', coalesce(batch_rows::text, 'null')),
       HINT = 'Leave it out for batches of two million rows.';
   END IF;
-  IF starts IS DISTINCT FROM sketch.bucket_start(starts, (sketch_internal.level_of(r, 1)).width, r.time_zone)
-      OR starts IS NULL THEN
-    RAISE invalid_parameter_value USING
-      MESSAGE = format('a batch cannot start at %s', starts),
-      HINT = 'Use CALL sketch.refresh.';
-  END IF;
+  -- The finest level may have changed since the last batch.
+  starts := sketch.bucket_start(coalesce(starts, '-infinity'), (sketch_internal.level_of(r, 1)).width, r.time_zone);
   reached := sketch_internal.refresh_batch(r, starts, batch_rows);
   IF reached = 'infinity' THEN
     PERFORM sketch_internal.apply_retention(sketch_internal.advance_watermark(r));

@@ -40,7 +40,36 @@ unsafe fn formula_in(column: &pg_sys::TargetEntry) -> Option<*mut Node> {
     }
 }
 
+/// The function that a node calls, or an invalid id for a cast by way of text.
+unsafe fn function_of(node: *mut Node) -> Option<Oid> {
+    use NodeTag::*;
+    // SAFETY: each node is read as its tag says, and these three kinds are one struct.
+    unsafe {
+        match (*node).type_ {
+            T_FuncExpr => Some((*node.cast::<pg_sys::FuncExpr>()).funcid),
+            T_OpExpr | T_DistinctExpr | T_NullIfExpr => Some(pg_sys::get_opcode((*node.cast::<pg_sys::OpExpr>()).opno)),
+            T_ScalarArrayOpExpr => Some(pg_sys::get_opcode((*node.cast::<pg_sys::ScalarArrayOpExpr>()).opno)),
+            T_CoerceViaIO | T_ArrayCoerceExpr => Some(Oid::INVALID),
+            _ => None,
+        }
+    }
+}
+
 sql_function! {
+    fn functions_over(_, view: Oid, number: i32, column: i32) {
+        let view = Relation::open(view, pg_sys::AccessShareLock);
+        let mut functions = Vec::new();
+        // SAFETY: the view is open, and no node is replaced.
+        unsafe {
+            let formula = column_of(&view, number).and_then(|(shown, _)| formula_in(shown));
+            rewrite(formula.unwrap_or_default(), &mut |node| {
+                functions.extend(function_of(node).filter(|_| columns_in(node).contains(&(column as i16))));
+                None
+            });
+        }
+        Ok(pgrx::IntoDatum::into_datum(functions.iter().map(|&id| i64::from(id.to_u32())).collect::<Vec<_>>()))
+    }
+
     fn formula(_, view: Oid, number: i32, table: Oid, moves: Option<Vec<Option<i32>>>) {
         let view = Relation::open(view, pg_sys::AccessShareLock);
         let mut is_whole = true;

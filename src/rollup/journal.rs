@@ -247,10 +247,11 @@ unsafe extern "C-unwind" fn on_subtransaction(
 }
 
 sql_function! {
-    fn doubt_deleted_rows(_, rollup: i32) {
+    fn doubt_deleted_rows(_, rollup: i32, forgets_inserted: bool) {
         with(rollup, |journal| {
-            if !journal.deleted.is_empty() {
-                journal.start_over(true);
+            let has_deleted = !journal.deleted.is_empty();
+            if has_deleted || forgets_inserted {
+                journal.start_over(has_deleted);
             }
         });
         note_refresh();

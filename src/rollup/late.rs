@@ -212,12 +212,12 @@ impl Late<'_> {
         (sign != 0).then_some(sign > 0)
     }
 
-    /// Whether some inputs are all of columns that the rollup does not have at a time.
-    fn are_uncovered(&self, moment: i64, inputs: &[i32]) -> bool {
-        let inputs = (pg_sys::INT4ARRAYOID, pgrx::IntoDatum::into_datum(inputs.to_vec()).expect("it is not NULL"));
-        let arguments = [(INT4OID, self.layout.rollup.into()), (TIMESTAMPTZOID, moment.into()), inputs];
+    /// Asks a function of the catalog how the rollup had some of its inputs, or logged columns, at a time.
+    fn ask_coverage(&self, function: &std::ffi::CStr, moment: i64, numbers: Vec<i32>) -> bool {
+        let numbers = (pg_sys::INT4ARRAYOID, pgrx::IntoDatum::into_datum(numbers).expect("it is not NULL"));
+        let arguments = [(INT4OID, self.layout.rollup.into()), (TIMESTAMPTZOID, moment.into()), numbers];
         // SAFETY: each value is of its type.
-        unsafe { call_named([c"sketch_internal", c"are_uncovered"], &arguments) }.is_some_and(bool::of)
+        unsafe { call_named([c"sketch_internal", function], &arguments) }.is_some_and(bool::of)
     }
 
     /// Whether an earlier update may have left a row counted in another group. `changes` are those of this one.
@@ -245,10 +245,16 @@ impl Late<'_> {
     pub fn updated(&self, old: &OwnedTuple, from: i64, new: Tuple) {
         let (copy, to) = (self.copy(new), self.layout.moment(new));
         let ([before, after], changes) = self.evaluate([old, &copy]);
-        let was_counted = self.was_counted(old, from, before.failure.is_some());
+        // The inputs of a row that the predicate leaves out show no change, but an earlier one may have let it in.
+        let is_hidden = !before.is_counted && before.failure.is_none() && self.layout.log_of_changes().is_some() && {
+            let places = self.changed_columns(old, &copy).iter().map(|&place| place as i32).collect();
+            self.ask_coverage(c"may_have_counted", from, places)
+        };
+        let was_counted = self.was_counted(old, from, before.failure.is_some()).filter(|&was| !(was && is_hidden));
+        let is_uncovered = || !is_hidden && self.ask_coverage(c"are_uncovered", from, changes.clone());
         let is_sound = was_counted == Some(true) && after.failure.is_none();
         let mut is_late = to.is_some_and(|to| to < self.horizon.announced);
-        if is_sound && changes.is_empty() || was_counted != Some(false) && self.are_uncovered(from, &changes) {
+        if is_sound && changes.is_empty() || was_counted != Some(false) && is_uncovered() {
             is_late = false;
         // A row on which an expression raises was never counted, so mending it is like inserting it.
         } else if was_counted != Some(false) {

@@ -48,7 +48,7 @@ impl Definition {
 
     /// The moments, among some, at which a refresh has left out a row.
     pub fn rejected(&self, times: &Times) -> Times {
-        if !self.has_formulas || entries(c"reject", c"reject_pkey", self.rollup.id, 1, |_| ()).is_empty() {
+        if entries(c"reject", c"reject_pkey", self.rollup.id, 1, |_| ()).is_empty() {
             return Times::default();
         }
         self.ask("sketch_internal.rejected_times(r, $2)", &[Given::Times(times)]).unwrap_or_default()

@@ -79,8 +79,9 @@ impl Definition {
             )
             .detail("The raw rows of earlier times had expired when the column was added.")
             .hint(format!(
-                "Ask from that time on, or leave the column out. If the source still has those rows, call \
-                 sketch.rebuild({}, source_is_complete => true). See the view sketch.coverage.",
+                "Ask from that time on, or leave the column out. The view sketch.coverage has the times that it \
+                 lacks. If the source still has all their rows, call sketch.rebuild({}, starts, ends, \
+                 source_is_complete => true).",
                 plan::literal(name)
             ))
         })
