@@ -110,11 +110,15 @@ def test_an_expression_survives_a_widening_unless_it_can_tell(db, made, is_refus
     assert_sound(db)
 
 
-def test_left_out_rows_are_still_known_at_another_scale(db):
+def test_left_out_rows_are_not_lost_to_another_scale(db):
     narrow(db, sum_columns="{amount,share}", expressions={"share": "100 / (user_id - 7)"})
     gone = db.value("SELECT count(*) FROM history WHERE user_id = 7 AND at < '2024-03-20'")
-    db.run("ALTER TABLE events ALTER amount TYPE numeric(12,4)")
+    widening = "ALTER TABLE events ALTER amount TYPE numeric(12,4)"
+    db.fails("55000", widening, says="sketch.rejects")
+    db.run("CREATE TABLE finer (LIKE events); ALTER TABLE finer ALTER amount TYPE numeric(12,4)")
+    db.fails("55000", alter_sql(source="finer"), says="sketch.rejects")
     alter(db, expressions={"share": "100 / nullif(user_id - 7, 0)"})
+    db.run(widening)
     assert total_events(db) == 2000 - gone
 
 
@@ -145,11 +149,12 @@ def test_a_reader_does_not_deadlock_with_a_migration(db, pool):
 
 
 def test_a_migration_cancels_no_write(db, pool):
-    narrow(db).run("CREATE TABLE users (id int)")
+    narrow(db).run("CREATE TABLE users (id int); SET lock_timeout = '20s'")
     db.run("BEGIN; ALTER TABLE users ALTER id TYPE bigint")
     application = db.connect()
     application.run("BEGIN; SELECT sum(events) FROM visits_1_day WHERE bucket < '2024-03-10'")
-    writing = start_blocked(application, pool, "INSERT INTO users VALUES (1)")
+    writing = pool.submit(application.run, "INSERT INTO users VALUES (1)")
+    wait_until(lambda: db.value("SELECT count(*) FROM pg_locks WHERE relation = 'users'::regclass AND NOT granted"))
     db.fails("40P01", "ALTER TABLE events ALTER user_id TYPE bigint")
     db.run("ROLLBACK")
     assert writing.exception() is None
@@ -160,7 +165,8 @@ def test_a_widening_gets_its_turn_among_long_queries(db, pool):
     reader = db.connect()
     reader.run("BEGIN; SELECT FROM events")
     widening = pool.submit(db.run, "ALTER TABLE events ALTER user_id TYPE bigint")
-    wait_until(lambda: reader.value("SELECT count(*) FROM pg_locks WHERE waitstart < clock_timestamp() - interval '0.3s'"))
+    queued = "SELECT count(*) FROM pg_locks WHERE relation = 'events'::regclass AND waitstart < clock_timestamp() - %s"
+    wait_until(lambda: reader.value(queued + "::interval", ["0.3 s"]))
     reader.run("COMMIT")
     widening.result()
     check(db, truth="history", units=["day"])

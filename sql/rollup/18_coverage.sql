@@ -34,23 +34,6 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.are_uncovered IS
   'whether a time is from before a change of the rollup, and was counted without any of some inputs';
 
-CREATE OR REPLACE FUNCTION sketch_internal.may_have_counted(rollup integer, moment timestamptz, places integer[])
-  RETURNS boolean STABLE LANGUAGE sketch_definer AS $$
-DECLARE
-  view regclass := format('sketch_store.rollup_%s_late_rows', rollup);
-BEGIN
-  IF moment >= sketch_internal.unchanged_since(rollup, 'count', 'events') THEN
-    RETURN false;
-  END IF;
-  RETURN NOT sketch_internal.are_uncovered(rollup, moment, ARRAY(
-    SELECT input.attnum FROM pg_attribute input, pg_attribute logged
-    WHERE input.attrelid = view AND input.attnum > 0 AND input.attname <> 'counted'
-      AND logged.attrelid = format('sketch_store.rollup_%s_late', rollup)::regclass AND logged.attnum - 1 = ANY (places)
-      AND logged.attname = ANY (sketch_internal.columns_read(view, input.attnum))));
-END $$;
-COMMENT ON FUNCTION sketch_internal.may_have_counted IS
-  'whether, under an earlier predicate, a row of some time may have been counted by some logged columns';
-
 CREATE OR REPLACE FUNCTION sketch_internal.owed_times(r sketch_internal.rollup, level integer) RETURNS tstzmultirange
   STABLE LANGUAGE plpgsql AS $$
 BEGIN

@@ -39,3 +39,8 @@ BEGIN
                 || sketch_internal.columns_sql(', m%s', sketch_internal.all_measures(r)), 2);
 END $$;
 COMMENT ON FUNCTION sketch_internal.group_columns_sql IS 'a select list of every dimension and measure, as stored';
+
+CREATE OR REPLACE FUNCTION sketch_internal.columns_read(view regclass, number integer) RETURNS text[]
+  STABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_columns_read';
+COMMENT ON FUNCTION sketch_internal.columns_read IS
+  'the columns that one of a view is made of, if the view reads one table or function';

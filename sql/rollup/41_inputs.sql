@@ -32,11 +32,6 @@ CREATE OR REPLACE FUNCTION sketch_internal.formula(view regclass, number integer
 COMMENT ON FUNCTION sketch_internal.formula IS
   'a column of a view as SQL over a table, whose column moves[n] stands for column n; NULL if one has no such column';
 
-CREATE OR REPLACE FUNCTION sketch_internal.columns_read(view regclass, number integer) RETURNS text[]
-  STABLE STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'pg_sketch_columns_read';
-COMMENT ON FUNCTION sketch_internal.columns_read IS
-  'the columns that one of a view is made of, if the view reads one table or function';
-
 CREATE OR REPLACE FUNCTION sketch_internal.inputs(r sketch_internal.rollup, source regclass, names text[])
   RETURNS SETOF sketch_internal.input STABLE LANGUAGE plpgsql AS $$
 DECLARE

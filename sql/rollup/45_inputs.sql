@@ -2,7 +2,7 @@
 
 CREATE OR REPLACE FUNCTION sketch_internal.effects(
   r sketch_internal.rollup, was sketch_internal.input, becomes sketch_internal.input, changes_key boolean,
-  remapped text[]
+  remapped text[], rescaled text[]
 ) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
 DECLARE
   k sketch_internal.measure_kind := sketch_internal.kind_named(was.kind);
@@ -29,18 +29,19 @@ BEGIN
              JOIN pg_attribute logged ON logged.attrelid = sketch_internal.store(r, 'late')::regclass
                AND logged.attnum = array_position(sketch_internal.names_in(r, r.source), name)
              WHERE NOT sketch_internal.survives_type(r, was, logged.attnum, logged.atttypid, present.atttypid,
-               (sketch_internal.scale_of(logged) <> sketch_internal.scale_of(present)) IS TRUE))
+               name = ANY (rescaled)))
          THEN 'redefined' END], NULL);
 END $$;
 COMMENT ON FUNCTION sketch_internal.effects IS 'what it does to the history of an input that another takes its place';
 
 CREATE OR REPLACE FUNCTION sketch_internal.changes(
   r sketch_internal.rollup, earlier sketch_internal.input[], wanted sketch_internal.input[], changes_key boolean,
-  remapped text[] DEFAULT '{}'
+  remapped text[] DEFAULT '{}', rescaled text[] DEFAULT '{}'
 ) RETURNS sketch_internal.change[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN ARRAY(
-    SELECT (was, becomes, sketch_internal.effects(r, was, becomes, changes_key, remapped))::sketch_internal.change
+    SELECT (was, becomes,
+            sketch_internal.effects(r, was, becomes, changes_key, remapped, rescaled))::sketch_internal.change
     FROM unnest(earlier) was FULL JOIN unnest(wanted) becomes USING (kind, name));
 END $$;
 COMMENT ON FUNCTION sketch_internal.changes IS 'pairs the inputs of two definitions by their kinds and names';
@@ -122,37 +123,36 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.is_unbound IS 'whether those views are yet to be made again';
 
-CREATE OR REPLACE FUNCTION sketch_internal.as_logged_sql(r sketch_internal.rollup, logged text[]) RETURNS text
+CREATE OR REPLACE FUNCTION sketch_internal.forget_purged_rejects(r sketch_internal.rollup) RETURNS void
+  LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM sketch_internal.record_rejects(
+    r, sketch_internal.rejected_times(r, sketch_internal.expired(r), are_dismissed => false));
+END $$;
+COMMENT ON FUNCTION sketch_internal.forget_purged_rejects IS 'removes the entries of expired rows that have since gone';
+
+CREATE OR REPLACE FUNCTION sketch_internal.require_no_expired_rejects(r sketch_internal.rollup) RETURNS void
   STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN (
-    SELECT CASE WHEN count(*) = cardinality(logged) THEN string_agg(CASE
-      WHEN sketch_internal.base_type(a.atttypid) = 'numeric'::regtype AND sketch_internal.scale_of(was) IS NOT NULL
-      THEN format('round(%I, %s)', a.attname, sketch_internal.scale_of(was)) ELSE quote_ident(a.attname) END,
-      ', ' ORDER BY place) END
-    FROM unnest(sketch_internal.logged_names(r), logged) WITH ORDINALITY names(own, heir, place)
-    JOIN pg_attribute was ON (was.attrelid, was.attnum) = (sketch_internal.store(r, 'late')::regclass, place)
-    JOIN pg_attribute a ON a.attrelid = r.source
-      AND a.attname = CASE WHEN own = ANY (sketch_internal.column_names(r.source)) THEN own ELSE heir END);
+  -- Ahead of the horizon, a refresh finds them again.
+  IF NOT isempty(sketch_internal.rejected_times(r, sketch_internal.expired(r), are_dismissed => false)) THEN
+    RAISE object_not_in_prerequisite_state USING
+      MESSAGE = format('after this change, rollup "%s" could not find the expired rows that it has left out', r.name),
+      HINT = format('Fix those in sketch.rejects and refresh, or call sketch.dismiss_rejects(%L).', r.name);
+  END IF;
 END $$;
-COMMENT ON FUNCTION sketch_internal.as_logged_sql IS
-  'a select list for a row of the source as the late log would have it so far, or NULL if a column is gone';
+COMMENT ON FUNCTION sketch_internal.require_no_expired_rejects IS 'refuses a change that would alter their digests';
 
-CREATE OR REPLACE FUNCTION sketch_internal.carry_rejects(r sketch_internal.rollup, logged text[], as_logged text)
-  RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.carry_rejects(r sketch_internal.rollup, logged text[]) RETURNS void
+  LANGUAGE plpgsql AS $$
 DECLARE
   times tstzmultirange := sketch_internal.rejected_times(r, sketch_internal.span('-infinity', 'infinity'));
   present text[] := sketch_internal.logged_names(r);
 BEGIN
-  IF isempty(times) OR as_logged = sketch_internal.logged_columns_sql(r) THEN
+  IF isempty(times) OR logged = present THEN
     RETURN;
-  ELSIF as_logged IS NULL OR logged[1] <> present[1] THEN
-    -- Ahead of the horizon, a refresh finds them again.
-    IF NOT isempty(sketch_internal.rejected_times(r, sketch_internal.expired(r), are_dismissed => false)) THEN
-      RAISE object_not_in_prerequisite_state USING
-        MESSAGE = format('after this change, rollup "%s" could not find the expired rows that it has left out', r.name),
-        HINT = format('Fix those in sketch.rejects and refresh, or call sketch.dismiss_rejects(%L).', r.name);
-    END IF;
+  ELSIF array_position(logged, NULL) IS NOT NULL OR logged[1] <> present[1] THEN
+    PERFORM sketch_internal.require_no_expired_rejects(r);
     RETURN;
   END IF;
   WITH known AS (DELETE FROM sketch_internal.reject WHERE rollup_id = r.id RETURNING *)
@@ -161,7 +161,8 @@ BEGIN
   FROM known JOIN sketch_internal.query_as(sketch_internal.owner_of(r.source), format(
     'SELECT was, becomes, count(*) FROM (SELECT %s AS counted, sketch_store.digest(ROW(%s)) AS was, '
     'sketch_store.digest(ROW(%s)) AS becomes FROM %s) digests WHERE counted AND %s GROUP BY 1, 2',
-    sketch_internal.times_sql(r, quote_ident(present[1])), as_logged, sketch_internal.logged_columns_sql(r),
+    sketch_internal.times_sql(r, quote_ident(present[1])),
+    (SELECT string_agg(quote_ident(name), ', ') FROM unnest(logged) name), sketch_internal.logged_columns_sql(r),
     r.source, sketch_internal.times_in_sql(r, times))) found(digest text, becomes text, rows bigint) USING (digest)
   GROUP BY at, becomes;
 END $$;
@@ -175,7 +176,10 @@ DECLARE
   owner oid := sketch_internal.owner_of(r.source);
   inputs sketch_internal.input[] := ARRAY(SELECT becomes FROM unnest(changes) WHERE (becomes).kind IS NOT NULL);
   width interval := (sketch_internal.level_of(r, 1)).width;
-  as_logged text := sketch_internal.as_logged_sql(r, logged);
+  -- The digests are of the columns that it has read, where the source still has those.
+  digested text[] := ARRAY(
+    SELECT CASE WHEN own = ANY (sketch_internal.column_names(r.source)) THEN own ELSE heir END
+    FROM unnest(sketch_internal.logged_names(r), logged) names(own, heir));
   log text;
 BEGIN
   -- Every note becomes one for all tenants, in the buckets that the triggers will now note.
@@ -211,7 +215,7 @@ BEGIN
   SELECT r.id, listed.place, coalesce(names[:array_position(names, name)], ARRAY[name])
   FROM unnest(sketch_internal.logged_names(r)) WITH ORDINALITY listed(name, place)
   LEFT JOIN known ON known.place = array_position(logged, name);
-  PERFORM sketch_internal.carry_rejects(r, logged, as_logged);
+  PERFORM sketch_internal.carry_rejects(r, digested);
   -- To replace a trigger makes every connection forget what it knew of the table.
   PERFORM sketch_internal.drop_triggers(r, ARRAY(
             SELECT tgrelid::regclass FROM sketch_internal.triggers(r, sketch_internal.members(r))

@@ -302,12 +302,18 @@ DECLARE
   inputs sketch_internal.input[] := ARRAY(SELECT sketch_internal.inputs(r, d.source, logged));
   changes_key boolean := d.keyed <> (sketch_internal.definition_of(r)).keyed;
   remapped text[] := CASE d.source WHEN r.source THEN sketch_internal.remapped_columns(r, logged) ELSE '{}' END;
+  rescaled text[] := ARRAY(
+    SELECT heir FROM unnest(sketch_internal.logged_names(r), logged) names(own, heir)
+    JOIN pg_attribute was ON (was.attrelid, was.attname) = (r.source, own::name)
+    JOIN pg_attribute a ON (a.attrelid, a.attname) = (d.source, heir::name)
+    WHERE sketch_internal.changes_scale(was, a.atttypid, a.atttypmod));
   -- By its name alone, a plain column is the one that has that name now.
   settled sketch_internal.input[] := ARRAY(
     SELECT CASE WHEN follows_names AND expression IS NULL AND name = ANY (sketch_internal.column_names(d.source))
                 THEN jsonb_populate_record(i, '{"formula": null, "reads": null}') ELSE i END FROM unnest(inputs) i);
   changes sketch_internal.change[] := sketch_internal.changes(
-    later, inputs, sketch_internal.wanted_inputs(later, d, settled, given_expressions), changes_key, remapped);
+    later, inputs, sketch_internal.wanted_inputs(later, d, settled, given_expressions), changes_key, remapped,
+    rescaled);
   changes_time boolean := time_column.attname IS DISTINCT FROM logged[1] OR logged[1] = ANY (remapped)
     OR later.time_unit IS DISTINCT FROM r.time_unit OR later.time_unit IS NULL AND later.time_type <> r.time_type;
   changes_levels boolean := levels <> earlier OR later.time_zone <> r.time_zone;
@@ -326,6 +332,8 @@ BEGIN
                        later.source, purged, r.name),
       HINT = format('To keep the counts that it has of them, first call sketch.expire(%L, %L).', r.name, purged);
   END IF;
+  PERFORM sketch_internal.forget_purged_rejects(r) WHERE needs_writers;
+  PERFORM sketch_internal.require_no_expired_rejects(r) WHERE later.source <> r.source AND rescaled <> '{}';
   -- The rollups that it joins must not take its history for rows that their table has lost.
   PERFORM sketch_internal.move_horizons(later.source, joined.purged_before, true)
   FROM sketch_internal.expiry_of(r.source) joined WHERE later.source <> r.source AND joined.purged_before > purged;

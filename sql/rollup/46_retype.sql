@@ -84,7 +84,7 @@ BEGIN
             FROM sketch_internal.inputs(r, r.source, sketch_internal.logged_names(r)) i
             WHERE column_name = ANY (reads) AND NOT sketch_internal.survives_type(
               r, i, array_position(sketch_internal.logged_names(r), column_name), a.atttypid, type,
-              type = 'numeric'::regtype AND (modifier & 2047) <> (a.atttypmod & 2047)) LIMIT 1) END;
+              sketch_internal.changes_scale(a, type, modifier)) LIMIT 1) END;
     IF cause IS NOT NULL THEN
       RAISE feature_not_supported USING
         MESSAGE = format('cannot change the type of column "%s", which rollup "%s" counts: %s', column_name, r.name,
@@ -94,11 +94,13 @@ BEGIN
                       'sketch.alter_rollup(%L, expressions => ...). Then drop the old column.', r.name);
     END IF;
     PERFORM sketch_internal.hold_for_retype(r, '^(front|grants)');
-    CONTINUE WHEN sketch_internal.is_unbound(r);
     SELECT * INTO r FROM sketch_internal.rollup WHERE id = r.id;
-    PERFORM sketch_internal.finish_arrival(r) WHERE r.is_arriving;
-    PERFORM sketch_internal.find_rollup(r.name) FROM sketch_internal.rollup WHERE id = r.id AND is_arriving;
-    PERFORM sketch_internal.regenerate(r), sketch_internal.unbind(r);
+    IF NOT sketch_internal.is_unbound(r) THEN
+      PERFORM sketch_internal.finish_arrival(r) WHERE r.is_arriving;
+      PERFORM sketch_internal.find_rollup(r.name) FROM sketch_internal.rollup WHERE id = r.id AND is_arriving;
+      PERFORM sketch_internal.regenerate(r), sketch_internal.forget_purged_rejects(r), sketch_internal.unbind(r);
+    END IF;
+    PERFORM sketch_internal.require_no_expired_rejects(r) WHERE sketch_internal.changes_scale(a, type, modifier);
   END LOOP;
 END $$;
 COMMENT ON FUNCTION sketch_internal.before_retype IS 'unbinds each rollup that reads a column, or refuses its new type';

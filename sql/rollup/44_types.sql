@@ -86,10 +86,12 @@ END $$;
 COMMENT ON FUNCTION sketch_internal.survives_type IS
   'whether an input is sure to have the same values once the logged column in some place is widened';
 
-CREATE OR REPLACE FUNCTION sketch_internal.scale_of(a pg_attribute) RETURNS integer STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.changes_scale(was pg_attribute, type oid, modifier integer) RETURNS boolean
+  STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN (SELECT information_schema._pg_numeric_scale(information_schema._pg_truetypid(a, t),
-                                                      information_schema._pg_truetypmod(a, t))
-          FROM pg_type t WHERE oid = a.atttypid);
+  RETURN (SELECT min(scale) FILTER (WHERE is_new) <> coalesce(min(scale) FILTER (WHERE NOT is_new), -1)
+          FROM (VALUES (false, was.atttypid, was.atttypmod), (true, type, modifier)) given(is_new, id, stated)
+          JOIN pg_type t ON t.oid = id, information_schema._pg_numeric_scale(
+            sketch_internal.base_type(id), CASE typtype WHEN 'd' THEN typtypmod ELSE stated END) scale) IS TRUE;
 END $$;
-COMMENT ON FUNCTION sketch_internal.scale_of IS 'the digits that a column has after the point, if that is fixed';
+COMMENT ON FUNCTION sketch_internal.changes_scale IS 'whether a type gives the values of a column other decimal places';
