@@ -77,7 +77,7 @@ BEGIN
                             sketch_internal.is_subject_sql(s, dimensions[1])));
     END IF;
     -- A tenant's total has lost its labels, and gives the subject up only by being made again of finer buckets.
-    -- So is a bucket across a seam, and one across the horizon for the sake of rows that a trigger has kept ahead of it.
+    -- So is a bucket across a seam, and one across the horizon, where a trigger may have kept rows ahead of it.
     collapsed := sketch_internal.expired_buckets_where(
       r, l, 'overflow IS NOT NULL AND ' || sketch_internal.may_hold_sql(r, s));
     SELECT coalesce(range_agg(times), '{}') INTO remade

@@ -46,7 +46,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.changes IS 'pairs the inputs of two definitions by their kinds and names';
 
-CREATE OR REPLACE FUNCTION sketch_internal.is_gone(c sketch_internal.change) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sketch_internal.is_gone(c sketch_internal.change) RETURNS boolean
+  STABLE LANGUAGE plpgsql AS $$
 BEGIN
   RETURN c.effects = '{dropped}' OR c.effects = '{replaced}' AND (c.was).type <> (c.becomes).type
                                     AND sketch_internal.is_stored_as_given((c.was).kind);

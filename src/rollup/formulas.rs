@@ -105,9 +105,9 @@ sql_function! {
             })
         };
         Ok(names.map(|mut names| {
+            let (first, count) = (names.as_mut_ptr(), names.len() as i32);
             // SAFETY: each is a text.
-            unsafe { pg_sys::construct_array(names.as_mut_ptr(), names.len() as i32, pg_sys::TEXTOID, -1, false, b'i' as _) }
-                .into()
+            unsafe { pg_sys::construct_array(first, count, pg_sys::TEXTOID, -1, false, b'i' as _) }.into()
         }))
     }
 }

@@ -36,7 +36,7 @@ struct Reader {
     stored: *mut TupleTableSlot,
     used: Use,
     inputs: Inputs,
-    /// The conditions on the bucket alone are tested once for each run of its rows. This is the last bucket, and its verdict.
+    /// The last bucket and its verdict. Conditions on the bucket alone are tested once for each run of its rows.
     on_bucket: *mut pg_sys::ExprState,
     last_bucket: Option<(Datum, bool)>,
     /// The place in the view of each column of the scan. If the last is 0, it is the whole row.
