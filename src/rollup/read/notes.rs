@@ -181,7 +181,9 @@ impl Reading {
         let mut everyone = unsafe {
             definition.open("notes").find(c"", &[], usize::MAX, |row| row.field(c"starts")..row.field(c"ends"))
         };
-        let are_noted = is_usual && definition.has_tenant_notes(&range);
+        // Where all are noted, as before a first refresh, it does not matter which tenants are.
+        let rest = &Times::from(range.clone()) - &everyone.iter().cloned().collect::<Times>();
+        let are_noted = is_usual && !rest.is_empty() && definition.has_tenant_notes(&rest.hull());
         let overflows =
             question.names_labels() && !entries(c"bucket", c"bucket_overflows", rollup.id, 1, |_| ()).is_empty();
         let levels = if overflows { rollup.levels_dividing(question.own_width()) } else { Vec::new() };
