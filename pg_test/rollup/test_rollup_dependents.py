@@ -4,7 +4,7 @@ import pytest
 
 from change_support import aged, alter, alter_sql, columns_of
 from dump_support import new_role
-from rollup_support import refresh
+from rollup_support import refresh, start_blocked
 
 REPORTS = """
     CREATE VIEW by_tenant WITH (security_barrier) AS SELECT tenant, sum(events) AS events FROM visits_1_day GROUP BY 1;
@@ -72,8 +72,17 @@ def test_nothing_is_left_over_where_every_view_can_move(db):
     aged(db).run("CREATE VIEW report AS SELECT tenant FROM visits_1_day UNION ALL SELECT tenant FROM visits_between()")
     db.run(CHANGES[3])
     assert columns_of(db, "report") == ["tenant bigint"]
+    assert db.column("SELECT relname FROM pg_class WHERE relname ^@ 'former'") == ["former_1_visits_between"]
+    alter(db, max_columns="{amount}")
     assert db.column("SELECT relname FROM pg_class WHERE relname ^@ 'former'") == []
     assert db.column("SELECT proname FROM pg_proc WHERE proname ^@ 'former'") == []
+
+
+def test_a_call_that_waits_for_a_change_is_answered_unless_it_needs_what_goes(db, pool):
+    aged(db).run("BEGIN;" + alter_sql(dimensions="{tenant}", sum_columns="{}", drop_history=True))
+    total, gone = [start_blocked(db, pool, f"SELECT sum({it}) FROM visits_between()") for it in ["events", "amount"]]
+    db.run("COMMIT")
+    assert (total.exception(), gone.exception().sqlstate) == (None, "42703")
 
 
 @pytest.mark.parametrize(

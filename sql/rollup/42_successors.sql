@@ -54,10 +54,18 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION sketch_internal.set_query IS 'gives a view another query with the same columns';
 
+CREATE OR REPLACE FUNCTION sketch_store.dropped_column(name text) RETURNS text STABLE LANGUAGE sketch_definer AS $$
+BEGIN
+  RAISE undefined_column USING MESSAGE = format('column "%s" has been dropped from its rollup', name),
+    HINT = 'Leave it out of the query.';
+END $$;
+COMMENT ON FUNCTION sketch_store.dropped_column IS 'what a former view has in the place of such a column: an error';
+
 CREATE OR REPLACE FUNCTION sketch_internal.as_before_sql(view regclass, sources text[]) RETURNS text
   STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN (SELECT string_agg(format('%s::%s%s AS %I', coalesce(quote_ident(sources[attnum]), 'NULL'),
+  RETURN (SELECT string_agg(format('%s::%s%s AS %I',
+            coalesce(quote_ident(sources[attnum]), format('sketch_store.dropped_column(%L)', attname)),
             format_type(atttypid, atttypmod), ' COLLATE ' || nullif(attcollation, 0)::regcollation, attname
           ), ', ' ORDER BY attnum) FROM pg_attribute WHERE attrelid = view AND attnum > 0);
 END $$;

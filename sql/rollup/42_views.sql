@@ -182,11 +182,8 @@ BEGIN
                    coalesce(earlier.proacl, acldefault('f', earlier.proowner)), earlier.proowner,
                      'FUNCTION ' || signature));
   PERFORM sketch_internal.move_views(dependents);
-  IF sketch_internal.drop_if_unused('FUNCTION', earlier.oid::regprocedure::text) THEN
-    PERFORM sketch_internal.drop_if_unused('VIEW', former_view::text);
-  ELSE
-    PERFORM sketch_internal.define_between(r, former, former_view, earlier);
-  END IF;
+  -- It stays even if unused. PostgreSQL locks no function, so a query that waits for this change may have chosen it.
+  PERFORM sketch_internal.define_between(r, former, former_view, earlier);
 END $$;
 COMMENT ON FUNCTION sketch_internal.make_between IS 'makes or replaces the _between function of a rollup';
 
