@@ -2,6 +2,7 @@
 
 import os
 
+import psycopg
 import pytest
 
 import filter_support as names
@@ -61,6 +62,18 @@ def contents(db):
     return {table: db.row(digest.format(table)) for table in tables}
 
 
+def refusals(db):
+    """Reads every view. One is refused if it reaches dropped buckets, or times that a column does not cover."""
+    refused = {}
+    for view in db.column("SELECT oid::regclass::text FROM pg_class WHERE relkind = 'v' AND oid >= 16384"):
+        try:
+            db.run(f"TABLE {view}")
+        except psycopg.errors.ObjectNotInPrerequisiteState as error:
+            refused[view] = error.diag.message_primary
+            assert " only from " in refused[view] or view.endswith("_between")
+    return refused
+
+
 def forget_column_versions(db):
     """PostgreSQL 15.20 marks every column of any table with an option that the pg_upgrade of 18.6 cannot restore."""
     db.run("UPDATE pg_attribute SET attoptions = NULL WHERE attoptions::text ~ '^{pg_attver=[0-9]+}$'")
@@ -77,7 +90,7 @@ def upgraded(installation):
         fill(db)
         before = {}
         for made in [db, *(run_page(old, page) for page in pages.PAGES)]:
-            before[made.name] = contents(made)
+            before[made.name] = contents(made), refusals(made)
             forget_column_versions(made)
         old.stop()
 
@@ -107,12 +120,9 @@ def db(upgraded):
 
 def test_every_table_keeps_its_rows(upgraded):
     cluster, _, before = upgraded
-    for name, tables in before.items():
+    for name, held in before.items():
         db = cluster.connect(name)
-        assert contents(db) == tables
-        for view in db.column("SELECT oid::regclass::text FROM pg_class WHERE relkind = 'v' AND oid >= 16384"):
-            # Such a view asks for all time, which a rollup that has dropped buckets refuses.
-            db.run(f"TABLE {view}" + " LIMIT 0" * view.endswith("_between"))
+        assert (contents(db), refusals(db)) == held
         db.close()
 
 
