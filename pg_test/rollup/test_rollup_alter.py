@@ -427,3 +427,10 @@ def test_what_a_failed_expiry_has_logged_does_not_stand_in_the_way(db):
     db.run("ROLLBACK")
     alter(db, sum_columns="{}")
     assert total_events(db) == 2001
+
+
+def test_a_late_row_that_raises_before_a_seam_is_found_whatever_its_columns_are_named(db):
+    aged(db).run("ALTER TABLE events ADD logged int DEFAULT 1")
+    alter(db, expressions={"amount": "amount / logged"})
+    db.run("INSERT INTO events VALUES ('2024-03-02', 1, 'eu', 5001, 1, 'n1', 0)")
+    db.fails("22000", "SELECT sum(events) FROM visits_1_day", says="division by zero")

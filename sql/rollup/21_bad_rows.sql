@@ -52,7 +52,7 @@ BEGIN
   RETURN format($sql$
     (SELECT *, count(*) OVER (PARTITION BY digest) AS copies FROM (SELECT *, %1$s AS digest FROM %2$s
      WHERE error IS NOT NULL AND (at >= %5$L OR at <@ %3$L::tstzmultirange
-                                  OR %1$s IN (SELECT sketch_store.digest(logged) FROM %6$s logged))
+                                  OR %1$s IN (SELECT sketch_store.digest(ROW(logged.*)) FROM %6$s logged))
         OR NOT at <@ %3$L::tstzmultirange AND %1$s = ANY (%4$L::text[])) bad) counted $sql$,
     'sketch_store.digest(source_row)',
     sketch_internal.evaluated_sql(r, sketch_internal.timed_sql(r, sketch_internal.store(r, 'columns'), times)),
