@@ -52,3 +52,9 @@ BEGIN
   RETURN parts[cardinality(parts)];
 END $$;
 COMMENT ON FUNCTION sketch_internal.new_rollup_name IS 'the name to store for a new rollup, or an error';
+
+CREATE OR REPLACE FUNCTION sketch_internal.names_sql(names text[]) RETURNS text STABLE LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT string_agg(quote_ident(name), ', ') FROM unnest(names) name);
+END $$;
+COMMENT ON FUNCTION sketch_internal.names_sql IS 'a list of some names, each quoted';

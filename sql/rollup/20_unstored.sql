@@ -49,7 +49,7 @@ COMMENT ON FUNCTION sketch_store.awaits_capture IS
 CREATE OR REPLACE FUNCTION sketch_internal.logged_columns_sql(r sketch_internal.rollup) RETURNS text
   STABLE LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN (SELECT string_agg(quote_ident(name), ', ') FROM unnest(sketch_internal.logged_names(r)) name);
+  RETURN sketch_internal.names_sql(sketch_internal.logged_names(r));
 END $$;
 COMMENT ON FUNCTION sketch_internal.logged_columns_sql IS
   'the columns of the source that the late log has, in its order';

@@ -93,7 +93,7 @@ BEGIN
   EXECUTE format('ALTER VIEW %s RENAME TO %I', old,
                  (parse_ident(sketch_internal.free_name(v.relnamespace, v.relname, 'former')))[2]);
   PERFORM sketch_internal.execute_as(maker, format('CREATE VIEW %s (%s) %s AS %s', name,
-    (SELECT string_agg(quote_ident(c), ', ') FROM unnest(columns) c),
+    sketch_internal.names_sql(columns),
     'WITH (' || array_to_string(v.reloptions, ', ') || ')', query));
   PERFORM sketch_internal.revoke_all(name::regclass);
   EXECUTE format('ALTER VIEW %1$s OWNER TO %2$s; COMMENT ON VIEW %1$s IS %3$L; %4$s %5$s', name, v.relowner::regrole,

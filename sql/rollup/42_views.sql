@@ -100,7 +100,7 @@ BEGIN
   INTO made FROM sketch_internal.front_columns(r, earlier, level IS NOT NULL, wants_sketches, moves) c;
   BEGIN
     EXECUTE format('CREATE OR REPLACE VIEW %s (%s) AS %s', name,
-                   (SELECT string_agg(quote_ident(c), ', ') FROM unnest(made.names) c), made.query);
+                   sketch_internal.names_sql(made.names), made.query);
   EXCEPTION WHEN invalid_table_definition THEN
     IF sketch_internal.supersede(earlier, made.names, made.query, to_regrole(quote_ident(current_user))) THEN
       PERFORM sketch_internal.keep_former_view(earlier, reading, moves);

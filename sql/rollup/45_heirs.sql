@@ -36,7 +36,7 @@ BEGIN
       -- A row with no time in the old column was never logged.
       TABLE withdrawn UNION ALL SELECT tableoid, ctid FROM %2$s WHERE %5$I IS NULL AND %7$I IS NOT NULL $sql$,
       late, r.source, sketch_internal.logged_columns_sql(r),
-      (SELECT string_agg(quote_ident(heir), ', ') FROM unnest(heirs) heir), own[1],
+      sketch_internal.names_sql(heirs), own[1],
       (sketch_internal.column_names(late))[1], heirs[1])) withdrawn(member oid, place tid));
 END $$;
 COMMENT ON FUNCTION sketch_internal.withdraw_late_rows IS

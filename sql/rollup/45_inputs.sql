@@ -163,7 +163,7 @@ BEGIN
     'SELECT was, becomes, count(*) FROM (SELECT %s AS counted, sketch_store.digest(ROW(%s)) AS was, '
     'sketch_store.digest(ROW(%s)) AS becomes FROM %s) digests WHERE counted AND %s GROUP BY 1, 2',
     sketch_internal.times_sql(r, quote_ident(present[1])),
-    (SELECT string_agg(quote_ident(name), ', ') FROM unnest(logged) name), sketch_internal.logged_columns_sql(r),
+    sketch_internal.names_sql(logged), sketch_internal.logged_columns_sql(r),
     r.source, sketch_internal.times_in_sql(r, times))) found(digest text, becomes text, rows bigint) USING (digest)
   GROUP BY at, becomes;
 END $$;

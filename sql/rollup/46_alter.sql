@@ -289,8 +289,8 @@ CREATE OR REPLACE FUNCTION sketch_internal.change_rollup(
   drop_history boolean, cascade boolean
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-  logged text[] := CASE WHEN follows_names THEN sketch_internal.names_in(r, d.source)
-                        ELSE sketch_internal.logged_names(r) END;
+  logged_so_far text[] := sketch_internal.logged_names(r);
+  logged text[] := CASE WHEN follows_names THEN sketch_internal.names_in(r, d.source) ELSE logged_so_far END;
   time_names text[] := (SELECT names FROM sketch_internal.known_name WHERE (rollup_id, place) = (r.id, 1));
   time_column pg_attribute := sketch_internal.source_column(d.source, CASE
     WHEN d.time_column IS NULL OR d.time_column = ANY (time_names)
@@ -303,7 +303,7 @@ DECLARE
   changes_key boolean := d.keyed <> (sketch_internal.definition_of(r)).keyed;
   remapped text[] := CASE d.source WHEN r.source THEN sketch_internal.remapped_columns(r, logged) ELSE '{}' END;
   rescaled text[] := ARRAY(
-    SELECT heir FROM unnest(sketch_internal.logged_names(r), logged) names(own, heir)
+    SELECT heir FROM unnest(logged_so_far, logged) names(own, heir)
     JOIN pg_attribute was ON (was.attrelid, was.attname) = (r.source, own::name)
     JOIN pg_attribute a ON (a.attrelid, a.attname) = (d.source, heir::name)
     WHERE sketch_internal.changes_scale(was, a.atttypid, a.atttypmod));
@@ -318,7 +318,7 @@ DECLARE
     OR later.time_unit IS DISTINCT FROM r.time_unit OR later.time_unit IS NULL AND later.time_type <> r.time_type;
   changes_levels boolean := levels <> earlier OR later.time_zone <> r.time_zone;
   needs_writers boolean := changes_time OR changes_key OR levels[1] <> earlier[1] OR later.time_zone <> r.time_zone
-    OR later.source <> r.source OR logged <> sketch_internal.logged_names(r)
+    OR later.source <> r.source OR logged <> logged_so_far
     OR EXISTS (SELECT FROM unnest(changes) WHERE effects <> '{}' OR (was).stored_as <> (becomes).stored_as);
   purged timestamptz := (sketch_internal.expiry_of(later.source)).purged_before;
   fronts sketch_internal.front[];
@@ -350,8 +350,7 @@ BEGIN
     PERFORM sketch_internal.use_maintenance_memory();
     IF needs_writers OR changes_levels THEN
       PERFORM sketch_internal.adopt_meaning(r), sketch_internal.require_same_meaning(r);
-      PERFORM sketch_internal.add_late_rows(r)
-      WHERE r.horizon > '-infinity' AND logged = sketch_internal.logged_names(r);
+      PERFORM sketch_internal.add_late_rows(r) WHERE r.horizon > '-infinity' AND logged = logged_so_far;
     END IF;
     PERFORM sketch_internal.require_kept_columns(r, changes) WHERE NOT drop_history;
     PERFORM sketch_internal.hold_parts(r, '^(front|grants|group|totals|level_)'), sketch_internal.regenerate(r);
